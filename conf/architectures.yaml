@@ -1,0 +1,24 @@
+# The shapes of the shipped recipes' models, so that they plan offline and without access to gated repositories.
+# Training always uses the model's own config.json.
+HuggingFaceTB/SmolLM2-135M:
+  {model_type: llama, dtype: bfloat16, vocab_size: 49152, hidden_size: 576, intermediate_size: 1536,
+   num_hidden_layers: 30, num_attention_heads: 9, num_key_value_heads: 3, max_position_embeddings: 8192,
+   tie_word_embeddings: true}
+meta-llama/Llama-2-7b-hf:
+  {model_type: llama, dtype: float16, vocab_size: 32000, hidden_size: 4096, intermediate_size: 11008,
+   num_hidden_layers: 32, num_attention_heads: 32, num_key_value_heads: 32, max_position_embeddings: 4096}
+meta-llama/Llama-3.2-1B:
+  {model_type: llama, dtype: bfloat16, vocab_size: 128256, hidden_size: 2048, intermediate_size: 8192,
+   num_hidden_layers: 16, num_attention_heads: 32, num_key_value_heads: 8, max_position_embeddings: 131072,
+   tie_word_embeddings: true}
+meta-llama/Llama-3.1-8B-Instruct:
+  {model_type: llama, dtype: bfloat16, vocab_size: 128256, hidden_size: 4096, intermediate_size: 14336,
+   num_hidden_layers: 32, num_attention_heads: 32, num_key_value_heads: 8, max_position_embeddings: 131072}
+meta-llama/Llama-3.1-70B-Instruct:
+  {model_type: llama, dtype: bfloat16, vocab_size: 128256, hidden_size: 8192, intermediate_size: 28672,
+   num_hidden_layers: 80, num_attention_heads: 64, num_key_value_heads: 8, max_position_embeddings: 131072}
+google/gemma-2-2b-it:
+  {model_type: gemma2, dtype: bfloat16, vocab_size: 256000, hidden_size: 2304, intermediate_size: 9216,
+   num_hidden_layers: 26, num_attention_heads: 8, num_key_value_heads: 4, head_dim: 256, sliding_window: 4096,
+   max_position_embeddings: 8192, attn_logit_softcapping: 50.0, final_logit_softcapping: 30.0,
+   tie_word_embeddings: true}

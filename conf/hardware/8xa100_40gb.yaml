@@ -1,0 +1,4 @@
+# One machine with eight A100 40GB.
+device_type: cuda
+devices_per_node: 8
+gpu_model: a100_40gb

@@ -1,0 +1,1 @@
+# Every visible GPU of this machine, or one CPU process if it has none.

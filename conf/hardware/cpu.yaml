@@ -1,0 +1,3 @@
+# One CPU process.
+device_type: cpu
+devices_per_node: 1

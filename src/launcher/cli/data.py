@@ -1,0 +1,90 @@
+"""`launch data`"""
+
+import json
+from argparse import ArgumentParser, Namespace
+from itertools import groupby
+from typing import TYPE_CHECKING, Any
+
+from rich.text import Text
+
+from launcher.cli.screen import console, say, show, table, tokenising
+from launcher.errors import Refusal
+from launcher.spec.compose import compose
+from launcher.units import counted
+
+if TYPE_CHECKING:
+    from launcher.data.corpus import Corpus
+    from launcher.data.encode import Example, Tokens
+
+_BINS, _BAR, _SHOWN_CHARACTERS = 8, 40, 600
+
+
+def add_options(parser: ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print one line an example: input_ids and labels")
+    parser.add_argument("--eval", action="store_true", help="show the evaluation examples instead")
+    parser.add_argument("--examples", type=int, default=3, metavar="N", help="how many to show (3)")
+
+
+def _as_json(example: "Example") -> str:
+    line = {}
+    for prefix, sequence in zip(("", "rejected_"), example, strict=False):
+        line |= {f"{prefix}input_ids": sequence.ids.tolist(), f"{prefix}labels": sequence.labels().tolist()}
+    return json.dumps(line)
+
+
+def _highlighted(sequence: "Tokens", tokenizer: Any) -> Text:
+    text = Text()
+    for trained, run in groupby(
+        zip(sequence.ids.tolist(), sequence.trained.tolist(), strict=True), lambda pair: pair[1]
+    ):
+        piece = tokenizer.decode([token for token, _ in run], clean_up_tokenization_spaces=False)
+        if len(piece) > _SHOWN_CHARACTERS:
+            piece = f"{piece[: _SHOWN_CHARACTERS // 2]} […] {piece[-_SHOWN_CHARACTERS // 2 :]}"
+        piece = "".join(each if each.isprintable() or each == "\n" else repr(each)[1:-1] for each in piece)
+        text.append(f"⟦{piece}⟧" if trained else piece, "green" if trained else "dim")
+    return text
+
+
+def _histogram(corpus: "Corpus") -> None:
+    import numpy as np
+
+    sizes = corpus.train.sizes()
+    width = -(-(int(np.ptp(sizes)) + 1) // _BINS)
+    counts = np.bincount((sizes - sizes.min()) // width)
+    drawn = table("tokens", "examples", "", right=("tokens", "examples"))
+    for index, count in enumerate(counts):
+        low = sizes.min() + index * width
+        drawn.add_row(
+            f"{low:,}-{min(low + width - 1, sizes.max()):,}", f"{count:,}", "█" * -(-_BAR * count // counts.max())
+        )
+    show(drawn)
+
+
+def run(options: Namespace) -> None:
+    spec = compose(options.overrides)
+    if spec.task.target:
+        raise Refusal(f"{spec.task.target} makes its own examples, which this command cannot show.")
+    from launcher.data.facts import prepare_data
+    from launcher.models.tokenizer import load_tokenizer
+
+    tokenizer = load_tokenizer(spec.model)
+    with tokenising() as progress:
+        data, corpus = prepare_data(spec, tokenizer, progress)
+    examples = corpus.eval if options.eval else corpus.train
+    if options.json:
+        for example in examples:
+            print(_as_json(example))
+        return
+    for note in data.notes:
+        say(note)
+    trained = sum(each.targets for each in corpus.summaries) / sum(each.tokens for each in corpus.summaries)
+    say(
+        f"{counted(data.examples, 'example')} to train on, with {counted(data.tokens, 'token')}, {trained:.0%} of them trained."
+    )
+    say(f"{counted(data.eval_examples, 'example')} to evaluate on. The run takes {counted(data.steps, 'step')}.\n")
+    _histogram(corpus)
+    for index in range(min(options.examples, len(examples))):
+        example = examples[index]
+        for side, sequence in zip((", chosen", ", rejected") if len(example) == 2 else ("",), example, strict=True):
+            say(f"\nExample {index + 1}{side}; ⟦trained⟧ tokens are marked", "bold")
+            console.print(_highlighted(sequence, tokenizer), soft_wrap=True)

@@ -1,0 +1,92 @@
+"""The `launch` command: picks a subcommand, and turns its outcome into an exit code."""
+
+import argparse
+import difflib
+import importlib
+import os
+import sys
+from typing import NoReturn
+
+from launcher.errors import Refusal, RunError
+from launcher.redact import redact
+
+DONE, FAILED, REFUSED, INTERRUPTED = 0, 1, 2, 130
+
+# Each is a module here, imported only when it runs: most need torch, which takes seconds.
+COMMANDS = {
+    "plan": ("KEY=VALUE…", "Show the plan. Needs no GPU, weights or data."),
+    "rehearse": ("KEY=VALUE…", "Run the planned strategy for a few steps on CPU, with a shrunken model."),
+    "prepare": ("KEY=VALUE…", "Fetch the model and tokenise the data, so that the run needs no network."),
+    "data": ("KEY=VALUE…", "Show what will be trained on."),
+    "resume": ("RUN [KEY=VALUE…]", "Continue a run, on other hardware if given."),
+    "runs": ("[FOLDER]", "List runs."),
+    "status": ("RUN", "Show how a run is doing."),
+    "stop": ("RUN", "Save a checkpoint and stop."),
+    "export": ("RUN", "Write a merged model."),
+    "sample": ("RUN PROMPT", "Generate text with a run's model."),
+    "list": ("", "List recipes and hardware."),
+    "keys": ("[PREFIX]", "List the keys that can be set."),
+    "fork": ("RECIPE NAME", "Copy a recipe to ./recipes/NAME.yaml."),
+}
+
+
+def _usage() -> str:
+    rows = [("KEY=VALUE…", "Plan, show the plan, train.")]
+    rows += [(f"{name} {arguments}", text) for name, (arguments, text) in COMMANDS.items()]
+    return "\n".join(
+        [
+            "State what to fine-tune and on what.\n",
+            *(f"  launch {call:<26}{text}" for call, text in rows),
+            "\nFor example: launch recipe=quickstart hardware=2cpu train.steps=20",
+            "`launch COMMAND --help` shows a command's options.",
+        ]
+    )
+
+
+def _dispatch(arguments: list[str]) -> int:
+    if not arguments or arguments[0] in ("-h", "--help", "help"):
+        print(_usage())
+        return DONE
+    if arguments[0] == "--version":
+        from importlib.metadata import version
+
+        print(version("launcher"))
+        return DONE
+    name = arguments[0] if arguments[0] in COMMANDS else "train"
+    if name == "train" and "=" not in arguments[0] and not arguments[0].startswith("-"):
+        close = difflib.get_close_matches(arguments[0], COMMANDS, n=1)
+        hint = f"Did you mean `launch {close[0]}`?" if close else f"To train a recipe: launch recipe={arguments[0]}"
+        raise Refusal(f"{arguments[0]!r} is neither a command nor KEY=VALUE.", hint)
+    command = importlib.import_module(f"launcher.cli.{name}")
+    called, (shape, text) = ("launch", ("KEY=VALUE…", "")) if name == "train" else (f"launch {name}", COMMANDS[name])
+    parser = argparse.ArgumentParser(
+        prog=called, usage=f"{called} {shape} [options]", description=text, allow_abbrev=False
+    )
+    if hasattr(command, "add_options"):
+        command.add_options(parser)
+    given = arguments if name == "train" else arguments[1:]
+    if "KEY=VALUE" in shape:
+        options, options.overrides = parser.parse_known_args(given)
+    else:
+        options = parser.parse_args(given)
+    return int(command.run(options) or DONE)
+
+
+def main() -> NoReturn:
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    try:
+        code = _dispatch(sys.argv[1:])
+        sys.stdout.flush()
+    except RunError as error:
+        print(redact(f"Failed: {error}"), file=sys.stderr)
+        code = FAILED
+    except Refusal as refusal:
+        verb = sys.argv[1] if sys.argv[1] in ("resume", "export", "sample", "stop", "fork", "submit") else "launch"
+        print(redact(f"Cannot {verb}: {refusal}"), file=sys.stderr)
+        code = REFUSED
+    except KeyboardInterrupt:
+        code = INTERRUPTED
+    except BrokenPipeError:  # as under `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        code = DONE
+    sys.exit(code)

@@ -1,0 +1,96 @@
+"""`launch resume`"""
+
+import sys
+from argparse import ArgumentParser, Namespace
+
+from launcher.cli.main import DONE
+from launcher.cli.plan_view import show_plan
+from launcher.cli.screen import say
+from launcher.cli.steps import inventory_here, prepared_plan
+from launcher.cli.watch import watch
+from launcher.errors import Refusal
+from launcher.hardware.inventory import Inventory
+from launcher.plan.schema import Plan
+from launcher.run.checkpoints import newest_complete
+from launcher.run.create import changed_task_files, check_disk, with_saved_task, write_plan
+from launcher.run.folder import RunFolder
+from launcher.run.resume import check_checkpoint, check_overrides, resumed_spec
+from launcher.run.schedule import describe_extension
+from launcher.spec.compose import compose
+from launcher.spec.schema import Spec
+
+
+def add_options(parser: ArgumentParser) -> None:
+    parser.add_argument("run", help="the run folder")
+    parser.add_argument(
+        "--allow-changes", action="store_true", help="go on although overrides or changed data alter the result"
+    )
+
+
+def _spec_to_go_on_with(folder: RunFolder, old: Plan, options: Namespace) -> tuple[Spec, list[str]]:
+    if any(argument.startswith("output_dir=") for argument in options.overrides):
+        raise Refusal("a run goes on in its own folder.", "To branch it, copy the folder and resume the copy.")
+    spec = compose(options.overrides, base=old.spec).replace({"output_dir": str(folder.path)})
+    saved = newest_complete(folder)
+    notes = [f"Changed {change}." for change in check_overrides(old.spec, spec, options.allow_changes)] if saved else []
+    if saved and spec.task.target == old.spec.task.target and (changed := changed_task_files(folder, spec)):
+        if options.allow_changes and all(path.exists() for path in changed):
+            notes.append(f"Going on with the changed {changed[0]}.")
+        else:
+            notes.append(f"{changed[0]} has changed or gone, so the copy in {folder.task_source} is used.")
+            spec = with_saved_task(folder, spec)
+    return resumed_spec(old, spec, saved.step if saved else 0), notes
+
+
+def plan_to_go_on(
+    folder: RunFolder, old: Plan, spec: Spec, inventory: Inventory, allow_changes: bool
+) -> tuple[Plan, list[str]]:
+    from launcher.train.task import make_task
+
+    saved = newest_complete(folder)
+    # A run keeps its precision where the new cards allow it, and not the one that `auto` would pick for them.
+    keeps = (
+        saved
+        and spec.precision == "auto"
+        and (old.precision in ("fp32", "fp16") or all(card.capability >= (8, 0) for card in inventory.cards))
+    )
+    plan = prepared_plan(spec.replace({"precision": old.precision}) if keeps else spec, inventory)
+    if keeps:
+        reasons = plan.reasons | {"precision": "as the run began"}
+        plan = plan.model_copy(update={"spec": plan.spec.replace({"precision": "auto"}), "reasons": reasons})
+    plan = plan.model_copy(update={"working_dir": old.working_dir, "changes_allowed_at": old.changes_allowed_at})
+    check_disk(plan, folder.path)
+    if saved is None or plan.data is None:
+        return plan, []
+    allowed = allow_changes or saved.step <= old.changes_allowed_at
+    changes = check_checkpoint(plan, saved.manifest(), make_task(folder, plan).fingerprint(), allowed)
+    notes = [f"Going on although {change}." for change in changes]
+    if plan.data.steps < saved.step:
+        raise Refusal(
+            f"the run is at step {saved.step}, beyond the {plan.data.steps} steps asked for.",
+            "`launch export --checkpoint` takes an earlier one.",
+        )
+    if (before := folder.status().steps) and before != plan.data.steps:
+        notes.append(describe_extension(old.spec.train, spec.train, saved.step, before, plan.data.steps))
+    return plan.model_copy(update={"changes_allowed_at": saved.step} if changes else {}), notes
+
+
+def run(options: Namespace) -> int:
+    folder = RunFolder.existing(options.run)
+    old, status = folder.plan(), folder.status()
+    spec, notes = _spec_to_go_on_with(folder, old, options)
+    if status.state == "finished" and folder.model.is_dir() and spec.train == old.spec.train:
+        say(f"{folder.path} has finished its {status.steps} steps. To train on, give a larger train.steps.")
+        return DONE
+    with folder.claim("launcher"):
+        with folder.claim("workers"):
+            pass
+        sys.path.insert(0, old.working_dir)  # where a task given as module:Class was found
+        plan, more = plan_to_go_on(folder, old, spec, inventory_here(spec), options.allow_changes)
+        show_plan(plan)
+        say("")
+        write_plan(folder, plan)
+        for note in notes + more:
+            say(note, "yellow")
+            folder.record_event("note", note)
+        return watch(folder)

@@ -1,0 +1,41 @@
+"""`launch sample`"""
+
+from argparse import ArgumentParser, Namespace
+
+from launcher.cli.screen import say
+from launcher.errors import Refusal
+from launcher.run import checkpoints
+from launcher.run.folder import RunFolder
+
+
+def add_options(parser: ArgumentParser) -> None:
+    parser.add_argument("run", help="the run folder")
+    parser.add_argument("prompts", nargs="+", metavar="PROMPT")
+    parser.add_argument("--compare", action="store_true", help="show the base model's answer too")
+    parser.add_argument("--checkpoint", default="last", metavar="WHICH", help="last, best, or a step (last)")
+    parser.add_argument("--max-tokens", type=int, default=128, metavar="N", help="longest answer (128)")
+    parser.add_argument("--temperature", type=float, default=0.0, help="0 always takes the likeliest token (0)")
+
+
+def run(options: Namespace) -> None:
+    folder = RunFolder.existing(options.run)
+    plan = folder.plan()
+    if plan.spec.task.target:
+        raise Refusal(f"{plan.spec.task.target} is not a language model that this command can prompt.")
+    if options.max_tokens < 1 or not 0 <= options.temperature < float("inf") or not all(options.prompts):
+        raise Refusal("prompts cannot be empty, --max-tokens must be 1 or more, and --temperature 0 or more.")
+    checkpoint, notes = checkpoints.choose(folder, options.checkpoint)
+    for note in notes:
+        say(note, "yellow")
+    from launcher.train.generate import answers
+
+    versions = {"before": None, "after": checkpoint.path} if options.compare else {"": checkpoint.path}
+    said = {
+        name: answers(plan, path, options.prompts, options.max_tokens, options.temperature)
+        for name, path in versions.items()
+    }
+    for index, prompt in enumerate(options.prompts):
+        if options.compare or len(options.prompts) > 1:
+            say("\n" * bool(index) + prompt, "bold")
+        for name, texts in said.items():
+            say(f"  {name + ':':<8}" + texts[index].strip().replace("\n", "\n" + " " * 10) if name else texts[index])

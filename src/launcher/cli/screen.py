@@ -1,0 +1,51 @@
+"""The console. Markup is off, so that users' brackets stay text."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+from rich.table import Table
+
+_LOG_WIDTH = 200
+
+console = Console(markup=False, highlight=False, emoji=False, width=None if sys.stdout.isatty() else _LOG_WIDTH)
+
+
+def say(text: str, style: str | None = None) -> None:
+    """One line, never broken, so that commands and paths can be copied."""
+    console.print(text, style=style, soft_wrap=True)
+
+
+def table(*headers: str, right: tuple[str, ...] = ()) -> Table:
+    drawn = Table(box=None, show_header=any(headers), header_style="bold", padding=(0, 0, 0, 2))
+    for header in headers:
+        drawn.add_column(header, justify="right" if header in right else "left", overflow="fold")
+    return drawn
+
+
+def show(drawn: Table) -> None:
+    """Without the trailing spaces that rich pads rows with, where they would end up in a log."""
+    if console.is_terminal:
+        console.print(drawn)
+        return
+    with console.capture() as captured:
+        console.print(drawn)
+    print("\n".join(line.rstrip() for line in captured.get().splitlines()), flush=True)
+
+
+@contextmanager
+def tokenising() -> Iterator[Callable[[str, int], None]]:
+    """A live count of rows on a terminal, and a line now and then elsewhere."""
+    errors = Console(stderr=True, markup=False, highlight=False)
+    columns = (SpinnerColumn(), TextColumn("{task.description}", markup=False), TimeElapsedColumn())
+    with Progress(*columns, console=errors, transient=True, disable=not errors.is_terminal) as bar:
+        task = bar.add_task("Reading the tokenizer and the data")
+
+        def report(path: str, rows: int) -> None:
+            bar.update(task, description=f"Tokenising {path}: {rows:,} rows")
+            if not errors.is_terminal and rows % 100_000 == 0:
+                errors.print(f"Tokenising {path}: {rows:,} rows", soft_wrap=True)
+
+        yield report

@@ -1,0 +1,44 @@
+"""The steps that several commands share on the way from a Spec to a plan that can start."""
+
+from launcher.cli.screen import tokenising
+from launcher.errors import Refusal
+from launcher.hardware.inventory import Inventory, take_inventory
+from launcher.plan.layout import check_early
+from launcher.plan.schema import Plan
+from launcher.spec.schema import Spec
+
+
+def inventory_here(spec: Spec) -> Inventory:
+    """The devices to train on now. Whatever is refused here is refused before torch is imported."""
+    if spec.hardware.nodes > 1:
+        raise Refusal(
+            f"the hardware has {spec.hardware.nodes} nodes, and this command starts processes on one.",
+            "With Slurm, use `launch submit`. Without, write the files with `launch plan --out RUN`,",
+            "and run `bash RUN/torchrun.sh HEAD_ADDRESS` on each node.",
+        )
+    inventory = take_inventory(spec.hardware, to_run_here=True)
+    check_early(spec, inventory)
+    return inventory
+
+
+def prepared_plan(spec: Spec, inventory: Inventory) -> Plan:
+    """Tokenise, plan, and only then fetch the weights, which a refusal would waste."""
+    import torch
+
+    from launcher.plan.planner import make_plan
+
+    if inventory.at_hand and inventory.device_type == "cuda" and torch.version.cuda is None:
+        raise Refusal(
+            f"torch {torch.__version__} was built without CUDA.", "Install a CUDA build of torch, or use hardware=cpu."
+        )
+    if spec.task.target:
+        return make_plan(spec, inventory)
+    from launcher.plan import inputs
+
+    spec = inputs.settle_adapters(inputs.pin_revision(spec))
+    with tokenising() as progress:
+        data, corpus = inputs.prepare_data(spec, progress)
+    plan = make_plan(spec, inventory, data)
+    inputs.fetch_weights(spec)
+    inputs.check_tokens_are_learned(spec, corpus)
+    return plan

@@ -1,0 +1,78 @@
+"""The token cache: flat arrays on disk, memory-mapped by every rank."""
+
+import hashlib
+from collections.abc import Iterable
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import BaseModel
+
+from launcher.data.encode import Example, Tokens
+
+CACHE_FORMAT = 1
+
+
+class Summary(BaseModel):
+    format: int = CACHE_FORMAT
+    layout: str = ""
+    rows: int = 0
+    dropped: dict[str, int] = {}
+    truncated: int = 0
+    examples: int = 0
+    sequences_per_example: int = 1
+    tokens: int = 0
+    targets: int = 0
+    longest: int = 0
+    """Tokens in the longest sequence."""
+    special_tokens: dict[int, str] = {}
+    """The tokenizer's added tokens that occur."""
+    vocabulary: int = 0
+    digest: str = ""
+    """Of the tokens themselves: files that differ only in how they were saved share it."""
+
+
+def write_tokens(folder: Path, examples: Iterable[Example], added_tokens: dict[int, str]) -> Summary:
+    summary, digest = Summary(), hashlib.sha256()
+    seen = np.zeros(max(added_tokens, default=0) + 2, dtype=np.bool_)
+    with (
+        (folder / "ids").open("wb") as ids,
+        (folder / "trained").open("wb") as trained,
+        (folder / "ends").open("wb") as ends,
+    ):
+        for example in examples:
+            summary.examples += 1
+            summary.sequences_per_example = len(example)
+            for sequence in example:
+                summary.tokens += len(sequence.ids)
+                summary.targets += int(np.count_nonzero(sequence.trained))
+                summary.longest = max(summary.longest, len(sequence.ids))
+                seen[np.minimum(sequence.ids, len(seen) - 1)] = True
+                for file, array in ((ids, sequence.ids), (trained, sequence.trained), (ends, np.int64(summary.tokens))):
+                    file.write(content := array.tobytes())
+                    digest.update(content)
+    summary.digest = digest.hexdigest()
+    summary.special_tokens = {index: token for index, token in added_tokens.items() if seen[index]}
+    return summary
+
+
+class TokenCache:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.summary = Summary.model_validate_json((folder / "summary.json").read_text(encoding="utf-8"))
+        self._ids = np.memmap(folder / "ids", dtype=np.int32, mode="r")
+        self._trained = np.memmap(folder / "trained", dtype=np.bool_, mode="r")
+        self._bounds = np.concatenate([[0], np.fromfile(folder / "ends", dtype=np.int64)])
+
+    def __len__(self) -> int:
+        return self.summary.examples
+
+    def __getitem__(self, index: int) -> Example:
+        width = self.summary.sequences_per_example
+        spans = (slice(self._bounds[at], self._bounds[at + 1]) for at in range(index * width, (index + 1) * width))
+        return tuple(Tokens(np.array(self._ids[span]), np.array(self._trained[span])) for span in spans)
+
+    def sizes(self, padded: bool = False) -> NDArray[np.int64]:
+        lengths = np.diff(self._bounds).reshape(len(self), -1)
+        sizes: NDArray[np.int64] = lengths.max(axis=1) * lengths.shape[1] if padded else lengths.sum(axis=1)
+        return sizes

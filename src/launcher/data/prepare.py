@@ -1,0 +1,84 @@
+"""Tokenising a recipe's data once, into caches keyed by content, tokenizer and settings."""
+
+import hashlib
+import json
+from collections.abc import Callable, Iterator
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+from launcher.data import formats
+from launcher.data.cache import CACHE_FORMAT, write_tokens
+from launcher.data.corpus import Caches
+from launcher.data.encode import Encoder
+from launcher.data.rows import Row
+from launcher.data.sources import open_source
+from launcher.errors import Refusal
+from launcher.files import building_folder, locked
+from launcher.spec.schema import Source, Spec
+
+Progress = Callable[[str, int], None]
+"""Called with a source's path and the rows read from it so far."""
+
+
+def prepare(spec: Spec, tokenizer: Any, progress: Progress | None = None) -> Caches:
+    sources = spec.data.entries
+    if not sources:
+        raise Refusal("nothing says what to train on.", "Set data.path to a file, folder, glob or hub id.")
+    train = tuple(str(_cache(spec, source, tokenizer, spec.data.limit, progress)) for source in sources)
+    if not (spec.eval.path or spec.eval.split) or spec.eval.size == 0:
+        return Caches(train=train)
+    changes = {"split": spec.eval.split}
+    if spec.eval.path and spec.eval.path != sources[0].path:
+        changes |= {"path": spec.eval.path, "config": None}
+    return Caches(train=train, eval=str(_cache(spec, sources[0].model_copy(update=changes), tokenizer, None, progress)))
+
+
+def _cache(spec: Spec, source: Source, tokenizer: Any, limit: int | None, progress: Progress | None) -> Path:
+    opened = open_source(source)
+    key = [
+        *(CACHE_FORMAT, opened.fingerprint, source.model_dump(exclude={"path", "weight"})),
+        *(tokenizer.backend_tokenizer.to_str(), tokenizer.chat_template, tokenizer.bos_token, tokenizer.eos_token),
+        *(spec.model.template_args, spec.data.max_length, spec.data.train_on, spec.objective, limit),
+    ]
+    folder = Path(spec.hardware.cache_dir, "tokens", hashlib.sha256(json.dumps(key).encode()).hexdigest()[:24])
+    if folder.is_dir():
+        return folder
+    pairs = spec.objective == "dpo"
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with locked(folder.with_suffix(".lock"), wait=True):
+            if not folder.is_dir():  # another process may have filled it while this one waited
+                rows = opened.rows(lambda names: formats.match(names, source, pairs) is not None)
+                with building_folder(folder) as partial:
+                    _fill(partial, _reported(islice(rows, limit), source, progress), source, spec, tokenizer)
+    except OSError as error:
+        raise Refusal(f"cannot write the token cache {folder}: {error.strerror}.", "Set hardware.cache_dir.") from None
+    return folder
+
+
+def _reported(rows: Iterator[Row], source: Source, progress: Progress | None) -> Iterator[Row]:
+    for count, row in enumerate(rows, 1):
+        if progress and count % 500 == 0:
+            progress(source.path or "", count)
+        if row.fields:
+            yield row
+
+
+def _fill(folder: Path, rows: Iterator[Row], source: Source, spec: Spec, tokenizer: Any) -> None:
+    first = next(rows, None)
+    if first is None:
+        raise Refusal(f"{source.path} holds no rows{f' in the split {source.split}' if source.split else ''}.")
+    layout = formats.detect(first, source, pairs=spec.objective == "dpo")
+    encoder = Encoder(tokenizer, spec)
+    added = {index: token for token, index in tokenizer.get_added_vocab().items()}
+    summary = write_tokens(folder, encoder.encode(chain([first], rows), layout), added)
+    if not summary.examples:
+        reasons = ", ".join(f"{count:,} with {reason}" for reason, count in encoder.dropped.items())
+        raise Refusal(
+            f"none of the {encoder.rows:,} rows of {source.path} has anything to train on: {reasons}.",
+            f"It was read as {layout}. Check the fields, or raise data.max_length from {spec.data.max_length}.",
+        )
+    summary.layout, summary.vocabulary = str(layout), len(tokenizer)
+    summary.rows, summary.dropped, summary.truncated = encoder.rows, dict(encoder.dropped), encoder.truncated
+    (folder / "summary.json").write_text(summary.model_dump_json(indent=2), encoding="utf-8")

@@ -1,0 +1,16 @@
+"""The data's part of `plan.json`."""
+
+from pydantic import BaseModel
+
+
+class DataFacts(BaseModel, frozen=True):
+    train_caches: tuple[str, ...] = ()
+    eval_cache: str | None = None
+    examples: int
+    eval_examples: int
+    tokens: int
+    longest: int
+    steps: int
+    vocabulary: int = 0
+    has_dialogues: bool = False
+    notes: tuple[str, ...] = ()

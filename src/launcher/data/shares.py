@@ -1,0 +1,90 @@
+"""How one step's examples are dealt to ranks and micro-batches. Every rank works out the same answer alone."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from launcher.data.order import Indices
+
+_MOST_SWAPS = 16
+_SWAPS_UP_TO = 64  # examples a rank; with more, the greedy deal is already even
+
+
+@dataclass(frozen=True)
+class Dealer:
+    sizes: Indices
+    speeds: Sequence[float]
+    budgets: Sequence[int]
+    """Each rank's most tokens in one micro-batch."""
+    pads: bool
+
+    def deal(self, examples: Indices) -> list[list[list[int]]]:
+        """For each rank, equally many micro-batches. An empty one calls for a filler."""
+        shares = self._shares(examples)
+        packed = [self._pack(share, budget) for share, budget in zip(shares, self.budgets, strict=True)]
+        count = max(map(len, packed))
+        for batches in packed:
+            # Real work in smaller pieces costs less than a filler.
+            while len(batches) < count:
+                fullest = max(batches, key=len, default=[])
+                half = len(fullest) // 2
+                batches.append([fullest.pop() for _ in range(half)])
+        return packed
+
+    def cost(self, batch: Sequence[int]) -> int:
+        sizes = self.sizes[list(batch)]
+        return int(sizes.max(initial=0) * len(sizes) if self.pads else sizes.sum())
+
+    def _shares(self, examples: Indices) -> list[list[int]]:
+        """Longest first, each to the rank that would finish it soonest; then swaps that shorten the slowest rank."""
+        speeds = np.asarray(self.speeds, dtype=np.float64)
+        loads = np.zeros(len(speeds))
+        shares: list[list[int]] = [[] for _ in speeds]
+        for example in examples[np.argsort(-self.sizes[examples], kind="stable")].tolist():
+            rank = int(np.argmin((loads + self.sizes[example]) / speeds))
+            shares[rank].append(example)
+            loads[rank] += self.sizes[example]
+        for _ in range(_MOST_SWAPS if len(examples) <= _SWAPS_UP_TO * len(speeds) else 0):
+            slow, fast = int(np.argmax(loads / speeds)), int(np.argmin(loads / speeds))
+            if slow == fast or not shares[fast]:
+                break
+            moved = self.sizes[shares[slow]][:, None] - self.sizes[shares[fast]][None, :]
+            finish = np.maximum((loads[slow] - moved) / speeds[slow], (loads[fast] + moved) / speeds[fast])
+            give, take = map(int, np.unravel_index(np.argmin(finish), finish.shape))
+            if finish[give, take] >= loads[slow] / speeds[slow]:
+                break
+            shares[slow][give], shares[fast][take] = shares[fast][take], shares[slow][give]
+            loads[slow] -= moved[give, take]
+            loads[fast] += moved[give, take]
+        return shares
+
+    def _pack(self, share: list[int], budget: int) -> list[list[int]]:
+        """First fit, longest first."""
+        batches: list[list[int]] = []
+        room: list[int] = []
+        for example in sorted(share, key=lambda index: -self.sizes[index]):
+            size = int(self.sizes[example])
+            for at, batch in enumerate(batches):
+                taken = int(self.sizes[batch[0]]) if self.pads else size
+                if taken <= room[at]:
+                    batch.append(example)
+                    room[at] -= taken
+                    break
+            else:
+                batches.append([example])
+                room.append(budget - size)
+        return batches
+
+    def worst_case(self, rank: int, most_examples: int) -> list[int]:
+        """The fullest micro-batch that this rank could be dealt, with the longest examples in it."""
+        by_size = np.argsort(-self.sizes, kind="stable")
+        descending = -self.sizes[by_size]
+        batch, room, at = [int(by_size[0])], self.budgets[rank] + int(descending[0]), 0
+        while len(batch) < most_examples and (not self.pads or room >= -descending[0]):
+            at = max(at + 1, int(np.searchsorted(descending, -room)))
+            if at >= len(by_size):
+                break
+            batch.append(int(by_size[at]))
+            room += int(descending[0 if self.pads else at])
+        return batch

@@ -1,0 +1,1 @@
+"""Reading launch files and logs, ours and other people's."""

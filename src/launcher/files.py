@@ -1,0 +1,80 @@
+"""Writing files so that a crash leaves either the old content or the new."""
+
+import errno
+import fcntl
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from launcher.errors import Refusal
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def write_atomically(path: Path, text: str) -> None:
+    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}")
+    try:
+        partial.write_text(text, encoding="utf-8")
+        sync(partial)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def partial_path(final: Path) -> Path:
+    return final.with_name(f".{final.name}.partial")
+
+
+def remove_folder(folder: Path) -> None:
+    """Take the name away first, so that a half-deleted folder is never mistaken for a whole one."""
+    doomed = folder.with_name(f".{folder.name}.removed")
+    shutil.rmtree(doomed, ignore_errors=True)
+    if folder.exists():
+        folder.rename(doomed)
+        shutil.rmtree(doomed)
+
+
+def publish_folder(partial: Path, final: Path) -> None:
+    for path in (*partial.rglob("*"), partial):
+        sync(path)
+    remove_folder(final)
+    partial.rename(final)
+    sync(final.parent)
+
+
+@contextmanager
+def building_folder(final: Path) -> Iterator[Path]:
+    """Yield an empty folder that becomes `final` only if the block succeeds."""
+    partial = partial_path(final)
+    shutil.rmtree(partial, ignore_errors=True)
+    partial.mkdir(parents=True)
+    try:
+        yield partial
+        publish_folder(partial, final)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+@contextmanager
+def locked(path: Path, *, wait: bool) -> Iterator[None]:
+    """Hold a lock that the kernel drops when the process dies. Without `wait`, raises BlockingIOError if it is held."""
+    with path.open("a") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+        except OSError as error:
+            if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+                raise
+            raise Refusal(
+                f"the file system of {path.parent} has no file locks, which keep two jobs from writing there at once.",
+                "Point hardware.runs_dir and hardware.cache_dir at one that has (Lustre: mounted with `flock`).",
+            ) from error
+        yield

@@ -1,0 +1,81 @@
+"""This machine's cards, read through NVML so that no CUDA context is made."""
+
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import pynvml
+
+from launcher.errors import Refusal
+from launcher.hardware.cards import Card, catalogue, recognise
+
+
+def _card(handle: Any, parent: Any, index: str) -> Card:
+    name = pynvml.nvmlDeviceGetName(handle)
+    known = recognise(name)
+    try:
+        free = pynvml.nvmlDeviceGetMemoryInfo(handle).free
+    except pynvml.NVMLError as error:
+        raise Refusal(f"NVML does not give the free memory of GPU {index} ({name}): {error}.") from None
+    return Card(
+        index=index,
+        name=name,
+        uuid=pynvml.nvmlDeviceGetUUID(handle),
+        free_bytes=free,
+        capability=pynvml.nvmlDeviceGetCudaComputeCapability(parent),
+        tflops=catalogue()[known]["tflops"] if known else None,
+    )
+
+
+def _instances(handle: Any, index: int) -> Iterator[Card]:
+    try:
+        partitioned = pynvml.nvmlDeviceGetMigMode(handle)[0] == pynvml.NVML_DEVICE_MIG_ENABLE
+    except pynvml.NVMLError:  # most cards have no MIG
+        partitioned = False
+    if not partitioned:
+        yield _card(handle, handle, str(index))
+        return
+    for slot in range(pynvml.nvmlDeviceGetMaxMigDeviceCount(handle)):
+        try:
+            instance = pynvml.nvmlDeviceGetMigDeviceHandleByIndex(handle, slot)
+        except pynvml.NVMLError:  # an empty slot
+            continue
+        yield _card(instance, handle, f"{index}:{slot}")
+
+
+def installed_cards() -> list[Card]:
+    try:
+        pynvml.nvmlInit()
+    except pynvml.NVMLError as error:
+        if error.value in (pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, pynvml.NVML_ERROR_DRIVER_NOT_LOADED):
+            return []
+        raise Refusal(
+            f"the NVIDIA driver does not answer: {error}.", "See what `nvidia-smi` says, or train on hardware=cpu."
+        ) from None
+    try:
+        handles = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
+        return [card for index, handle in enumerate(handles) for card in _instances(handle, index)]
+    except pynvml.NVMLError as error:
+        raise Refusal(f"a GPU does not answer: {error}.", "See what `nvidia-smi` says.") from None
+    finally:
+        pynvml.nvmlShutdown()
+
+
+def visible_cards() -> list[Card]:
+    """Those that CUDA_VISIBLE_DEVICES names, in its order. Its numbers are read as nvidia-smi's."""
+    cards, setting = installed_cards(), os.environ.get("CUDA_VISIBLE_DEVICES")
+    if setting is None or not cards:
+        return cards
+    if setting.strip() in ("", "-1", "NoDevFiles"):
+        return []
+    chosen: list[Card] = []
+    for entry in (part.strip() for part in setting.split(",") if part.strip()):
+        by_uuid = [card for card in cards if len(entry) > 4 and (card.uuid or "").startswith(entry)]
+        found = by_uuid or [card for card in cards if card.index.partition(":")[0] == entry][:1]
+        if len(found) != 1 or found[0] in chosen:
+            listed = ", ".join(f"{card.index} ({card.name})" for card in cards)
+            raise Refusal(
+                f"CUDA_VISIBLE_DEVICES={setting}: {entry!r} does not name one more card.", f"This machine has {listed}."
+            )
+        chosen += found
+    return chosen

@@ -1,0 +1,121 @@
+"""LoRA and DoRA, through peft."""
+
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from peft import LoraConfig, inject_adapter_in_model
+from peft.tuners.lora import LoraLayer
+from torch import nn
+
+from launcher.errors import Refusal
+from launcher.models.quantize import is_linear, is_transposed
+from launcher.spec.schema import Lora
+
+TRAINED, REFERENCE = "default", "reference"
+
+
+def _matches(name: str, wanted: Sequence[str]) -> bool:
+    return any(name == each or name.endswith("." + each) for each in wanted)
+
+
+def _refuse_unmatched(key: str, wanted: Sequence[str], names: Sequence[str]) -> None:
+    for each in wanted:
+        if not any(_matches(name, [each]) for name in names):
+            leaves = dict.fromkeys(leaf for name in names if not (leaf := name.rpartition(".")[2]).isdigit())
+            raise Refusal(f"{key} names {each!r}, and the model has no such layer.", f"It has: {', '.join(leaves)}.")
+
+
+def language_modules(model: Any) -> dict[str, nn.Module]:
+    """Modules by name, without the vision and audio towers that text never reaches."""
+    modules = dict(model.named_modules())
+    if (
+        not getattr(getattr(model, "config", None), "sub_configs", None)
+        or model.config.get_text_config() is model.config
+    ):
+        return modules
+    reached = {*model.get_decoder().modules(), model.get_output_embeddings()}
+    return {name: module for name, module in modules.items() if module in reached}
+
+
+def fully_trained(model: nn.Module, lora: Lora) -> list[str]:
+    """Modules of `lora.also_train`, with any that share their weights."""
+    modules = {name: module for name, module in language_modules(model).items() if list(module.parameters())}
+    _refuse_unmatched("lora.also_train", lora.also_train, [name for name in modules if name])
+    named = [name for name in modules if _matches(name, lora.also_train)]
+    shared = {id(parameter) for name in named for parameter in modules[name].parameters(recurse=False)}
+    tied = [name for name, module in modules.items() if shared & set(map(id, module.parameters(recurse=False)))]
+    return list(dict.fromkeys(named + tied))
+
+
+def peft_config(model: Any, lora: Lora) -> Any:
+    """Settings that stock peft turns into the same layers."""
+    whole = fully_trained(model, lora)
+    linear = {name: module for name, module in language_modules(model).items() if is_linear(module)}
+    wanted = [target for target in lora.targets if target != "all-linear"]
+    _refuse_unmatched("lora.targets", wanted, list(linear))
+    head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
+    targets = [
+        name
+        for name, module in linear.items()
+        if _matches(name, wanted) or ("all-linear" in lora.targets and module is not head)
+        if not any(name == inner or name.startswith(inner + ".") for inner in whole)
+    ]
+    if not targets:
+        raise Refusal("lora.targets leaves no linear layer to adapt.", "Name some, or use method=full.")
+    leaves = sorted({name.rpartition(".")[2] for name in targets})
+    exact = sum(_matches(name, leaves) for name, _ in model.named_modules()) == len(targets)
+    return LoraConfig(
+        r=lora.r,
+        lora_alpha=int(lora.alpha) if lora.alpha.is_integer() else lora.alpha,
+        lora_dropout=lora.dropout,
+        use_dora=lora.dora,
+        target_modules=leaves if exact else targets,
+        fan_in_fan_out=is_transposed(linear[targets[0]]),
+    )
+
+
+def add_adapters(model: nn.Module, lora: Lora, with_reference: bool = False) -> None:
+    """Freeze the model and add the trained adapter, and a frozen one to hold the starting point if asked."""
+    whole = [parameter for name in fully_trained(model, lora) for parameter in model.get_submodule(name).parameters()]
+    configs = {name: peft_config(model, lora) for name in [TRAINED, REFERENCE][: 1 + with_reference]}
+    with warnings.catch_warnings(action="ignore"):
+        for name, config in configs.items():
+            inject_adapter_in_model(config, model, adapter_name=name)
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_("lora_" in name and f".{TRAINED}." in name)
+    for parameter in whole:
+        parameter.requires_grad_(True)
+    for layer in lora_layers(model):
+        layer._active_adapter = [TRAINED]
+        layer.cast_input_dtype_enabled = False  # autocast does it, without an fp32 copy of each input
+
+
+def lora_layers(model: nn.Module) -> list[Any]:
+    return [module for module in model.modules() if isinstance(module, LoraLayer)]
+
+
+@torch.no_grad()
+def reset_magnitudes(module: nn.Module, owned: list[nn.Parameter]) -> None:
+    """DoRA starts as the identity only if its magnitudes are those of the weights as placed and quantised."""
+    wanted = set(map(id, owned))
+    for layer in lora_layers(module):
+        if TRAINED in layer.lora_magnitude_vector and id(layer.lora_magnitude_vector[TRAINED].weight) in wanted:
+            weight = layer.get_base_layer().weight
+            norms = torch.linalg.vector_norm(weight, dim=0 if layer.fan_in_fan_out else 1, dtype=torch.float32)
+            layer.lora_magnitude_vector[TRAINED].weight.copy_(norms)
+
+
+@contextmanager
+def as_reference(layers: Sequence[Any]) -> Iterator[None]:
+    """Run with the starting adapter, or with none."""
+    # peft's own switches also flip requires_grad, which sharded wrappers read in mid-step.
+    for layer in layers:
+        layer._active_adapter = [REFERENCE]
+    try:
+        yield
+    finally:
+        for layer in layers:
+            layer._active_adapter = [TRAINED]

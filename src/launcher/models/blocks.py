@@ -1,0 +1,47 @@
+"""A model's repeated blocks: the units that are loaded, sharded and recomputed one at a time."""
+
+from collections import Counter
+from collections.abc import Iterator
+from functools import partial
+
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+
+def _candidates(module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:
+    is_stack = isinstance(module, nn.ModuleList | nn.Sequential)
+    kinds = Counter(type(child) for child in module.children())
+    for name, child in module.named_children():
+        callable_alone = not isinstance(child, nn.ModuleList | nn.ModuleDict | nn.ParameterList | nn.ParameterDict)
+        repeated = kinds[type(child)] > 1 or isinstance(module, nn.ModuleList)
+        if is_stack and repeated and callable_alone and next(child.parameters(), None) is not None:
+            yield prefix + name, child
+        else:
+            yield from _candidates(child, f"{prefix}{name}.")
+
+
+def find_blocks(model: nn.Module) -> dict[str, nn.Module]:
+    """The outermost members of the model's stacks, but for those that share a parameter with something else."""
+    uses = Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
+    found = {}
+    for name, block in _candidates(model, ""):
+        inside = Counter(id(parameter) for _, parameter in block.named_parameters(remove_duplicate=False))
+        if all(uses[key] == count for key, count in inside.items()):
+            found[name] = block
+    return found
+
+
+def trained_blocks(blocks: dict[str, nn.Module]) -> list[nn.Module]:
+    """Blocks that a gradient passes through: in each stack, from the first trainable one on."""
+    reached, found = set(), []
+    for name, block in blocks.items():
+        stack = name.rpartition(".")[0]
+        if stack in reached or any(parameter.requires_grad for parameter in block.parameters()):
+            reached.add(stack)
+            found.append(block)
+    return found
+
+
+def recompute(block: nn.Module) -> None:
+    """Checkpoint inside the module's hooks, so that sharded weights are gathered once and names stay the same."""
+    block.forward = partial(checkpoint, block.forward, use_reentrant=False)

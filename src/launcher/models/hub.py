@@ -1,0 +1,111 @@
+"""Finding a model's files: in a local folder, the hub's cache, or on the hub."""
+
+import re
+from pathlib import Path
+
+from huggingface_hub import HfApi, hf_hub_download, snapshot_download, try_to_load_from_cache
+from huggingface_hub import errors as hub_errors
+
+from launcher.errors import Refusal, first_line
+
+_SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.py"]
+_WEIGHTS = (r"(adapter_)?model([-.].*)?\.safetensors", r"pytorch_model(-.*)?\.bin")
+
+
+def is_local(name: str) -> bool:
+    return Path(name).is_absolute()
+
+
+def local_folder(name: str) -> Path:
+    """The folder itself, or the result inside it if it is a run folder."""
+    folder = Path(name)
+    if (folder / "plan.json").is_file():
+        folder /= "model"
+    if not folder.is_dir():
+        raise Refusal(f"there is no model folder at {folder}.", "Give a hub id, a model's folder, or a finished run.")
+    return folder
+
+
+def _refusal(name: str, revision: str | None, error: Exception) -> Refusal:
+    local = "Or give a local folder in its place, as in model.name=/path/to/folder."
+    causes = (error, error.__cause__)
+    if any(isinstance(cause, hub_errors.GatedRepoError) for cause in causes):
+        return Refusal(
+            f"{name} is gated, and this account has no access.",
+            f"Accept its licence at https://huggingface.co/{name}, then run `hf auth login` or export HF_TOKEN.",
+            local,
+        )
+    if isinstance(error, hub_errors.RevisionNotFoundError):
+        return Refusal(f"{name} has no revision {revision!r}.", "Check model.revision, or remove it.")
+    if isinstance(error, hub_errors.RepositoryNotFoundError | hub_errors.HFValidationError):
+        return Refusal(
+            f"{name} is neither a folder nor a model that the hub shows to this account.",
+            "Check the spelling. For a private model, run `hf auth login` or export HF_TOKEN.",
+            local,
+        )
+    return Refusal(
+        f"cannot get {name} from the hub, and it is not in the cache: {first_line(error)}",
+        f"If it is gated, accept its licence at https://huggingface.co/{name} and run `hf auth login`.",
+        "If this machine is offline, run `launch prepare` on one that is not and shares its cache.",
+        local,
+    )
+
+
+def cached_file(name: str, revision: str | None, filename: str) -> Path | None:
+    try:
+        found = try_to_load_from_cache(name, filename, revision=revision)
+    except hub_errors.HFValidationError:
+        return None
+    return Path(found) if isinstance(found, str) else None
+
+
+def get_file(name: str, revision: str | None, filename: str) -> Path:
+    """One file. On the hub, its folder's name is the commit."""
+    if is_local(name):
+        path = local_folder(name) / filename
+        if not path.is_file():
+            adapter = (path.parent / "adapter_config.json").is_file()
+            raise Refusal(
+                f"{path.parent} has no {filename}.", "It holds an adapter: give it as model.adapter." * adapter
+            )
+        return path
+    try:
+        return Path(hf_hub_download(name, filename, revision=revision))
+    except Exception as error:  # the hub client's errors share no base class with its HTTP library's
+        raise _refusal(name, revision, error) from None
+
+
+def _has_weights(folder: Path) -> bool:
+    """Whether every shard is there; a download may have been cut short."""
+    for pattern in _WEIGHTS:
+        names = [path.name for path in folder.iterdir() if re.fullmatch(pattern, path.name)]
+        totals = [int(match[1]) for name in names if (match := re.search(r"-of-(\d+)", name))]
+        if names and len(names) >= max(totals, default=1):
+            return True
+    return False
+
+
+def snapshot(name: str, revision: str | None, *, weights: bool, marker: str = "config.json") -> Path:
+    """A folder with the config and tokenizer, and the weights if asked. What is cached needs no network."""
+    if is_local(name):
+        folder = get_file(name, revision, marker).parent
+    else:
+        cached = cached_file(name, revision, marker)
+        needs_tokenizer = cached and marker == "config.json" and not any(cached.parent.glob("tokenizer*"))
+        if cached and not needs_tokenizer and (not weights or _has_weights(cached.parent)):
+            return cached.parent
+        try:
+            patterns = _SMALL_FILES + (_weight_files(name, revision) if weights else [])
+            folder = Path(snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"]))
+        except Exception as error:
+            raise _refusal(name, revision, error) from None
+    if weights and not _has_weights(folder):
+        raise Refusal(f"{name} has no whole set of weights (model.safetensors, or all its shards).")
+    return folder
+
+
+def _weight_files(name: str, revision: str | None) -> list[str]:
+    """Repositories often hold the same weights in several formats; one is enough."""
+    files = [sibling.rfilename for sibling in HfApi().model_info(name, revision=revision).siblings or []]
+    choices = ([file for file in files if re.fullmatch(pattern, file)] for pattern in _WEIGHTS)
+    return next(filter(None, choices), [])

@@ -1,0 +1,44 @@
+"""Putting a model on its device one block at a time, each sharded before the next is read."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from launcher.models.quantize import QuantizedLinear, quantize_block
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "bf16_pure": torch.bfloat16, "fp16": torch.float16}
+
+
+@dataclass(frozen=True)
+class Placement:
+    device: torch.device
+    frozen_dtype: torch.dtype
+    trained_dtype: torch.dtype
+    quantized: type[QuantizedLinear] | None
+
+    def apply(
+        self, model: nn.Module, blocks: list[nn.Module], then: Callable[[nn.Module, list[nn.Parameter]], None]
+    ) -> None:
+        """Place each block and lastly the rest, calling `then` with each unit and the parameters that it owns."""
+        placed: set[nn.Module] = set()
+        for unit in (*blocks, model):
+            if self.quantized and unit is not model:
+                quantize_block(unit, self.quantized, self.frozen_dtype, self.device)
+            modules = [module for module in unit.modules() if module not in placed]
+            placed.update(modules)
+            owned = {id(parameter): parameter for module in modules for parameter in module.parameters(recurse=False)}
+            for parameter in owned.values():
+                dtype = self.trained_dtype if parameter.requires_grad else self.frozen_dtype
+                # Always a copy, which lets go of the mapped file.
+                moved = parameter.data.to(self.device)
+                parameter.data = moved.to(
+                    dtype if moved.is_floating_point() else moved.dtype,
+                    copy=self.device.type == "cpu",
+                    memory_format=torch.contiguous_format,
+                )
+            for module in modules:
+                for name, buffer in list(module.named_buffers(recurse=False)):
+                    setattr(module, name, buffer.to(self.device, copy=True))
+            then(unit, list(owned.values()))

@@ -1,0 +1,128 @@
+"""Frozen linear layers in NF4 or int8, on bitsandbytes' kernels.
+
+bitsandbytes' own modules keep a reference to the whole weight from forward to backward, which undoes sharding.
+These look the weight up each time, and store it in a float parameter that any strategy can shard.
+"""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+_OUTLIER_THRESHOLD = 6.0  # as in the LLM.int8() paper and in transformers
+
+
+class _FrozenMatmul(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, layer: "QuantizedLinear") -> Tensor:
+        ctx.layer = layer
+        return layer.multiply(inputs)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
+        return grads[0] @ ctx.layer.weight, None
+
+
+class QuantizedLinear(nn.Module):
+    bits: int
+    scale_bytes_per_weight: float
+
+    def __init__(self, weight: Tensor, bias: nn.Parameter | None) -> None:
+        super().__init__()
+        self.out_features, self.in_features = weight.shape
+        self.compute_dtype = weight.dtype
+        self.packed_bytes = math.ceil(weight.numel() * self.bits / 8)
+        data = self.quantize(weight).view(torch.uint8).flatten()
+        data = functional.pad(data, (0, -self.packed_bytes % weight.element_size()))
+        self.packed = nn.Parameter(data.view(weight.dtype), requires_grad=False)
+        self.bias = bias
+
+    def quantize(self, weight: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    @property
+    def weight(self) -> Tensor:
+        """Dequantised."""
+        raise NotImplementedError
+
+    def multiply(self, inputs: Tensor) -> Tensor:
+        return functional.linear(inputs, self.weight)
+
+    def data(self) -> Tensor:
+        return self.packed.detach().view(torch.uint8)[: self.packed_bytes]
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        outputs: Tensor = _FrozenMatmul.apply(inputs.to(self.compute_dtype), self)
+        return outputs if self.bias is None else outputs + self.bias.to(outputs.dtype)
+
+
+class Nf4Linear(QuantizedLinear):
+    bits = 4
+    scale_bytes_per_weight = 1 / 64 + 4 / (64 * 256)
+
+    def quantize(self, weight: Tensor) -> Tensor:
+        from bitsandbytes.functional import quantize_4bit
+
+        data, self.state = quantize_4bit(weight, blocksize=64, quant_type="nf4", compress_statistics=True)
+        return data
+
+    @property
+    def weight(self) -> Tensor:
+        from bitsandbytes.functional import dequantize_4bit
+
+        return dequantize_4bit(self.data().view(-1, 1), self.state)
+
+
+class Int8Linear(QuantizedLinear):
+    bits = 8
+    scale_bytes_per_weight = 0.0
+
+    def quantize(self, weight: Tensor) -> Tensor:
+        from bitsandbytes.functional import int8_vectorwise_quant
+
+        data, self.row_scales, _ = int8_vectorwise_quant(weight.to(torch.float16))
+        return data
+
+    def _matrix(self) -> Tensor:
+        return self.data().view(torch.int8).view(self.out_features, self.in_features)
+
+    @property
+    def weight(self) -> Tensor:
+        return self._matrix().to(self.compute_dtype).mul_(self.row_scales[:, None] / 127)
+
+    def multiply(self, inputs: Tensor) -> Tensor:
+        import bitsandbytes
+
+        state = bitsandbytes.MatmulLtState(CB=self._matrix(), SCB=self.row_scales)
+        state.has_fp16_weights, state.threshold = False, _OUTLIER_THRESHOLD
+        rows = bitsandbytes.matmul(inputs.reshape(-1, self.in_features), state.CB, state=state)
+        return rows.to(inputs.dtype).view(*inputs.shape[:-1], self.out_features)
+
+
+FORMATS: dict[str, type[QuantizedLinear]] = {"qlora": Nf4Linear, "lora_int8": Int8Linear}
+
+
+def is_linear(module: nn.Module) -> bool:
+    """Plain linear layers only: a subclass may do more, as the one inside nn.MultiheadAttention does."""
+    return type(module) is nn.Linear or is_transposed(module)
+
+
+def is_transposed(module: nn.Module) -> bool:
+    return type(module).__name__ == "Conv1D"  # GPT-2's linear layer
+
+
+def quantize_block(block: nn.Module, kind: type[QuantizedLinear], dtype: torch.dtype, device: torch.device) -> None:
+    for name, layer in list(block.named_modules()):
+        if not name or not is_linear(layer) or "lora_" in name:
+            continue
+        weight: Any = layer.weight
+        if weight.requires_grad:
+            continue
+        matrix = (weight.T if is_transposed(layer) else weight).to(device, dtype).contiguous()
+        block.set_submodule(name, kind(matrix, layer.bias))  # type: ignore[arg-type]
+        if is_transposed(layer):
+            for holder in block.get_submodule(name.rpartition(".")[0]).modules():
+                if hasattr(holder, "fan_in_fan_out") and name.endswith("base_layer"):
+                    holder.fan_in_fan_out = False  # type: ignore[assignment]

@@ -1,0 +1,78 @@
+"""A small copy of an architecture: the same kinds of layer, a few of each, and narrow."""
+
+import copy
+from typing import Any
+
+import torch
+
+from launcher.errors import Refusal
+from launcher.models.config import parts
+from launcher.models.load import build
+
+_MOST_PARAMETERS = 60_000_000
+_CAPS = {
+    **dict.fromkeys(("intermediate_size", "n_inner", "ffn_dim", "ffn_hidden_size", "intermediate_size_mlp"), 128),
+    **dict.fromkeys(("moe_intermediate_size", "shared_expert_intermediate_size", "shared_intermediate_size"), 64),
+    **dict.fromkeys(("num_local_experts", "num_experts", "n_routed_experts"), 4),
+    **dict.fromkeys(("q_lora_rank", "kv_lora_rank"), 64),
+    **dict.fromkeys(("n_group", "topk_group", "first_k_dense_replace"), 1),
+    "num_experts_per_tok": 2,
+    "depth": 1,
+}
+_WINDOWS = ("sliding_window", "attention_chunk_size", "window_size")
+_HEADS = 2
+
+
+def _cap(config: Any, name: str, most: int) -> None:
+    value = getattr(config, name, None)
+    if isinstance(value, int) and not isinstance(value, bool) and value > most:
+        setattr(config, name, most)
+
+
+def _shrink_layers(config: Any) -> None:
+    layers = getattr(config, "num_hidden_layers", None)
+    if not isinstance(layers, int):
+        return
+    lists = {
+        name: value for name, value in vars(config).items() if isinstance(value, list) and len(value) == layers > 2
+    }
+    firsts = [value.index(kind) for value in lists.values() for kind in value if len(set(map(str, value))) <= 4]
+    kept = min(layers, max(2, max(firsts, default=0) + 1))
+    config.num_hidden_layers = kept
+    for name, value in lists.items():
+        setattr(config, name, value[:kept])
+
+
+def _shrink_width(config: Any) -> None:
+    heads, width = getattr(config, "num_attention_heads", None), getattr(config, "hidden_size", None)
+    if isinstance(heads, int) and isinstance(width, int) and heads > _HEADS and width > 128:
+        # Heads keep their size, since rotary embeddings are laid out for it.
+        grouped = (getattr(config, "num_key_value_heads", None) or heads) < heads
+        config.num_attention_heads, config.hidden_size = _HEADS, _HEADS * (width // heads + width // heads % 2)
+        _cap(config, "num_key_value_heads", 1 if grouped else _HEADS)
+        _cap(config, "word_embed_proj_dim", config.hidden_size)
+    elif heads is None:
+        _cap(config, "hidden_size", 128)
+    for name, most in _CAPS.items():
+        _cap(config, name, most)
+
+
+def shrink(config: Any, trust_remote_code: bool, vocabulary: int | None, window: int) -> Any:
+    """The small config. With `vocabulary`, that shrinks too; attention windows are cut to `window` tokens."""
+    small = copy.deepcopy(config)
+    for part in parts(small):
+        _shrink_layers(part)
+        _shrink_width(part)
+        for name in _WINDOWS if part is small.get_text_config() else ():
+            _cap(part, name, window)
+        if vocabulary:
+            for name in ("vocab_size", "vocab_size_per_layer_input"):
+                _cap(part, name, vocabulary)
+            for name in ("pad_token_id", "bos_token_id", "eos_token_id"):
+                _cap(part, name, vocabulary - 1)
+    with torch.device("meta"):
+        model = build(small, torch.float32, trust_remote_code)
+    beyond_vocabulary = model.num_parameters(exclude_embeddings=True) - model.get_input_embeddings().weight.numel()
+    if beyond_vocabulary > _MOST_PARAMETERS:
+        raise Refusal(f"a {config.model_type} model could not be shrunk below {beyond_vocabulary:,} parameters.")
+    return small

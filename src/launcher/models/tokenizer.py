@@ -1,0 +1,75 @@
+"""The tokenizer with the recipe's template and tokens applied."""
+
+from pathlib import Path
+from typing import Any
+
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+from launcher import shipped
+from launcher.decoding import open_text
+from launcher.errors import Refusal, first_line
+from launcher.models import hub
+from launcher.spec.schema import Model
+
+CHATML_TOKENS = ("<|im_start|>", "<|im_end|>")
+
+
+def byte_tokenizer() -> Any:
+    """One token for each byte, for models with random weights."""
+    symbols = ["<pad>", "<s>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    backend = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(symbols)}, []))
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    return PreTrainedTokenizerFast(tokenizer_object=backend, pad_token="<pad>", bos_token="<s>", eos_token="</s>")
+
+
+def _template(choice: str) -> str | None:
+    if choice == "none":
+        return None
+    if "{{" in choice or "{%" in choice:
+        return choice
+    path = Path(choice) if hub.is_local(choice) else shipped.CONF / "chat_templates" / f"{choice}.jinja"
+    if not path.is_file():
+        raise Refusal(f"model.chat_template={choice} is not a file or a template.", "Built in: chatml, plain, none.")
+    with open_text(path) as file:
+        return file.read()
+
+
+def _folder(model: Model) -> Path:
+    if model.adapter:
+        folder = hub.snapshot(model.adapter, None, weights=True, marker="adapter_config.json")
+        if (folder / "tokenizer_config.json").is_file():  # it may have tokens and a template that the base lacks
+            return folder
+    return hub.snapshot(model.name or "", model.revision, weights=False)
+
+
+def load_tokenizer(model: Model) -> Any:
+    folder = _folder(model)
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=model.trust_remote_code)
+    except Exception as error:
+        raise Refusal(f"cannot load the tokenizer in {folder}: {first_line(error)}") from None
+    if not hasattr(tokenizer, "backend_tokenizer") or not tokenizer("a", add_special_tokens=False)["input_ids"]:
+        raise Refusal(f"{folder} has no tokenizer.json, which is needed to tell which tokens belong to a response.")
+    if model.add_tokens:
+        tokenizer.add_tokens(list(model.add_tokens), special_tokens=True)
+    vocabulary = tokenizer.get_vocab()
+    if model.chat_template:
+        tokenizer.chat_template = _template(model.chat_template)
+    eos = model.eos_token or tokenizer.eos_token
+    if model.chat_template == "chatml":
+        eos = model.eos_token or CHATML_TOKENS[1]
+        if not all(token in vocabulary for token in CHATML_TOKENS):
+            raise Refusal(
+                f"the chatml template needs tokens that {model.name} lacks.",
+                f"Add 'model.add_tokens={','.join(CHATML_TOKENS)}', or use model.chat_template=plain.",
+            )
+    if eos not in vocabulary:
+        raise Refusal(
+            f"the end token {eos!r} is not in the vocabulary, so the model could not learn to stop.",
+            "Set model.eos_token to one that is, or list it in model.add_tokens too.",
+        )
+    tokenizer.eos_token = eos
+    tokenizer.backend_tokenizer.no_truncation()
+    tokenizer.backend_tokenizer.no_padding()
+    return tokenizer

@@ -1,0 +1,30 @@
+"""Tokens that a model has in its vocabulary but never learned."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+# Rows that never occurred all get the same updates, so they end up parallel, or they stay at zero. Measured on
+# SmolLM2-135M: the base's <|im_end|> has a cosine of 0.99999 with its twins, and the instruction-tuned one's 0.991.
+_PARALLEL = 0.9995
+_NEAR_ZERO = 1e-3
+_SAMPLE = 2048
+
+
+@torch.no_grad()
+def untrained_tokens(model: Any, used: Iterable[int], added: Iterable[int]) -> list[int]:
+    found: set[int] = set()
+    for layer in (model.get_input_embeddings(), model.get_output_embeddings()):
+        weight = layer.weight
+        rows = weight.shape[0]
+        asked = [token for token in used if token < rows]
+        others = torch.tensor(sorted({token for token in added if token < rows} | {rows - 1}))[-_SAMPLE:]
+        usual = weight[:: max(1, rows // _SAMPLE)].float().norm(dim=1).median()
+        for token in asked:
+            row = weight[token].float()
+            cosines = functional.cosine_similarity(weight[others[others != token]].float(), row[None])
+            if row.norm() < _NEAR_ZERO * usual or bool((cosines > _PARALLEL).any()):
+                found.add(token)
+    return sorted(found)

@@ -1,0 +1,1 @@
+"""The one frozen plan, and the rules and arithmetic that derive it."""

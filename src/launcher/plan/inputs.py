@@ -1,0 +1,84 @@
+"""Settling what a run reads: the model's commit, a starting adapter's shape, and the tokenised data."""
+
+from typing import Any
+
+import torch
+
+from launcher.data import facts
+from launcher.data.corpus import Caches, Corpus
+from launcher.data.prepare import Progress
+from launcher.data.schema import DataFacts
+from launcher.errors import Refusal
+from launcher.models import hub
+from launcher.models.adapter_files import adapter_settings
+from launcher.models.config import find_config
+from launcher.models.load import build
+from launcher.models.tokenizer import load_tokenizer
+from launcher.models.untrained import untrained_tokens
+from launcher.plan.schema import Plan
+from launcher.spec.schema import Spec
+from launcher.tasks.causal_lm import mapped_loader
+
+
+def _embedding_names(spec: Spec) -> list[str]:
+    config, _ = find_config(spec.model.name or "", spec.model.revision, spec.model.trust_remote_code)
+    with torch.device("meta"):
+        model = build(config, torch.float32, spec.model.trust_remote_code)
+    layers = (model.get_input_embeddings(), model.get_output_embeddings())
+    return [name.rpartition(".")[2] for name, module in model.named_modules() if module in layers]
+
+
+def settle_adapters(spec: Spec) -> Spec:
+    """Take on the starting adapter's shape, and train the embeddings where tokens are added."""
+    if spec.model.adapter:
+        spec = spec.replace(adapter_settings(spec.model.adapter))
+    if spec.model.add_tokens and spec.method != "full":
+        spec = spec.replace({"lora.also_train": tuple(dict.fromkeys([*spec.lora.also_train, *_embedding_names(spec)]))})
+    return spec
+
+
+def pin_revision(spec: Spec) -> Spec:
+    name = spec.model.name
+    if not name or hub.is_local(name):
+        return spec
+    return spec.replace({"model.revision": hub.snapshot(name, spec.model.revision, weights=False).name})
+
+
+def prepare_data(spec: Spec, progress: Progress | None = None) -> tuple[DataFacts, Corpus]:
+    return facts.prepare_data(spec, load_tokenizer(spec.model), progress)
+
+
+def cached_data(data: DataFacts | None, spec: Spec) -> tuple[DataFacts, Corpus] | None:
+    """None if nothing was tokenised, or the caches are gone, as after a move to another machine."""
+    caches = data and Caches(train=data.train_caches, eval=data.eval_cache)
+    return facts.describe(caches, spec) if caches and caches.exist() else None
+
+
+def find_corpus(plan: Plan) -> Corpus:
+    """Where the launcher has not tokenised, one rank does, and the others wait on its file lock, not in a collective."""
+    return (cached_data(plan.data, plan.spec) or prepare_data(plan.spec))[1]
+
+
+def fetch_weights(spec: Spec) -> None:
+    for name, revision in ((spec.model.name, spec.model.revision), (spec.reference, None)):
+        if name:
+            hub.snapshot(name, revision, weights=True)
+
+
+def check_tokens_are_learned(spec: Spec, corpus: Corpus) -> None:
+    """Adapters cannot teach a model a token whose embedding was never trained."""
+    used = {index: token for summary in corpus.summaries for index, token in summary.special_tokens.items()}
+    if spec.method == "full" or not used:
+        return
+    tokenizer = load_tokenizer(spec.model)
+    used.pop(tokenizer.bos_token_id if tokenizer.bos_token_id != tokenizer.eos_token_id else -1, None)
+    names = _embedding_names(spec)
+    if any(name in spec.lora.also_train for name in names):
+        return
+    model: Any = mapped_loader(spec, torch.float32)(spec.model.name or "", spec.model.revision)
+    if unlearned := untrained_tokens(model, used, tokenizer.get_added_vocab().values()):
+        raise Refusal(
+            f"the data uses {', '.join(used[index] for index in unlearned[:4])}, which {spec.model.name} never learned.",
+            "Adapters leave embeddings frozen, so the model could not tell these tokens apart, or learn to stop.",
+            f"Add lora.also_train={','.join(names)}, or use model.chat_template=plain, or an instruction-tuned model.",
+        )

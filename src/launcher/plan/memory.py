@@ -1,0 +1,182 @@
+"""Peak bytes on a device, in host RAM and on disk. `docs/memory.md` explains each term."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from launcher.models.place import DTYPES
+from launcher.plan.layout import Layout
+from launcher.plan.skeleton import Unit
+from launcher.plan.trace import Trace
+from launcher.plan.workload import Workload
+from launcher.plan.zero_sizes import bucket_elements, sub_group_elements
+from launcher.spec.schema import DeviceType
+from launcher.units import GIB
+
+Parts = dict[str, int]
+
+FRAGMENTATION = 0.08
+_CUDA_CONTEXT, _NCCL = 0.6 * GIB, 0.5 * GIB
+_WORKER_RAM = {"cpu": 0.6 * GIB, "cuda": 1.25 * GIB}
+_LAUNCHER_RAM = 0.8 * GIB  # this process and torchrun
+_8BIT_STATE = 2 + 8 / 256  # two bytes, and two fp32 scales for each block of 256
+
+
+def headroom(peak: float, device_type: DeviceType, world_size: int) -> int:
+    if device_type == "cpu":
+        return int(peak * FRAGMENTATION)
+    return int(_CUDA_CONTEXT + _NCCL * (world_size > 1) + peak * FRAGMENTATION)
+
+
+def _whole(parts: dict[str, float]) -> Parts:
+    return {name: round(value) for name, value in parts.items()}
+
+
+@dataclass(frozen=True)
+class MemoryModel:
+    workload: Workload
+    layout: Layout
+    optimizer: str
+    device_type: DeviceType
+
+    @property
+    def _compute(self) -> int:
+        return DTYPES[self.layout.precision].itemsize
+
+    @property
+    def _master(self) -> int:
+        return 2 if self.layout.precision == "bf16_pure" else 4
+
+    @property
+    def _trained(self) -> int:
+        return self.workload.facts.trainable
+
+    @property
+    def _state_shards(self) -> int:
+        return self.layout.world_size if self.layout.zero_stage else self.layout.shard_size
+
+    @property
+    def _moments(self) -> float:
+        """Bytes of AdamW state in one whole copy."""
+        if self.optimizer == "adamw":
+            return 2 * self._master * self._trained
+        small = 0 if self.layout.zero_stage else sum(unit.small_trained for unit in self.workload.units)
+        return 8 * small + _8BIT_STATE * (self._trained - small)
+
+    @cached_property
+    def _resident(self) -> tuple[dict[str, float], float]:
+        """What a rank holds all the time: on its device by part, and offloaded to the host."""
+        layout, units, trained = self.layout, self.workload.units, self._trained
+        stage, shards = layout.zero_stage, self._state_shards
+        working = self._compute if stage else self._master
+        weights = (sum(unit.frozen_bytes for unit in units) + trained * working) / layout.shard_size
+        gradients = trained * working / (1 if stage == 1 else shards)
+        optimizer = (self._moments + 4 * trained * bool(stage)) / shards
+        offloaded = 0.0
+        if layout.offload != "none":
+            offloaded, optimizer = optimizer + 4 * trained * bool(stage) / shards, 0
+            if stage != 1:
+                offloaded, gradients = offloaded + gradients, 0
+            if stage in (1, 2):
+                offloaded += trained * working / shards  # where new weights wait to be copied back
+        if layout.offload == "all":
+            offloaded, weights = offloaded + weights, 0
+        weights += sum(unit.unsharded_bytes for unit in units)
+        if self.device_type == "cpu":  # the host is the device
+            optimizer, offloaded = optimizer + offloaded, 0
+        return {"weights": weights, "gradients": gradients, "optimizer": optimizer}, offloaded
+
+    def _gathered(self, unit: Unit) -> float:
+        return unit.frozen_bytes + unit.trained * self._compute
+
+    @cached_property
+    def _buffers(self) -> dict[str, float]:
+        """Communication buffers in each phase of a step."""
+        if self.layout.strategy in ("fsdp", "hsdp"):
+            return self._fsdp_buffers()
+        if self.layout.zero_stage:
+            return self._zero_buffers()
+        return {}
+
+    def _fsdp_buffers(self) -> dict[str, float]:
+        root, blocks, shards = self.workload.root, self.workload.blocks, self.layout.shard_size
+        block = max(map(self._gathered, blocks), default=0)
+        trained = max((unit.trained for unit in blocks), default=0)
+        staged = self.device_type == "cpu"  # gloo works on a copy of each buffer; NCCL needs none
+        whole_root, root_grads = self._gathered(root), root.trained * self._compute
+        scatter, root_scatter = trained * self._master, root.trained * self._master
+        # The block in use, the next one's gather, and the previous one's gradients still being scattered.
+        computing = 2 * block + scatter + trained * self._compute
+        scattering = block + scatter * (1 + staged + 1 / shards)
+        return {
+            "gather": max(whole_root * (2 + staged), 2 * whole_root + block * (1 + staged)),
+            "loss": whole_root + block,
+            "blocks": whole_root + root_grads + max(computing, block * (2 + staged) + scatter * (not staged)),
+            "scatter": whole_root + root_grads + scattering,
+            "tail": whole_root + root_grads + scatter,
+            "update": max(root_grads + root_scatter, root_scatter * (1 + staged + 1 / shards)),
+        }
+
+    def _zero_buffers(self) -> dict[str, float]:
+        layout, root, compute = self.layout, self.workload.root, self._compute
+        bucket = bucket_elements(self._trained) * compute
+        largest = max(unit.largest_trained for unit in self.workload.units) * compute
+        share = self._trained / layout.world_size
+        if layout.zero_stage < 3:
+            flat_gradient = 0 if layout.offload != "none" else share * (4 + compute * (compute < 4))
+            return {"loss": bucket, "blocks": bucket + largest, "tail": bucket + largest, "update": flat_gradient}
+        block = max(map(self._gathered, self.workload.blocks), default=0)
+        head = root.largest * compute
+        flat_gradient = 0 if layout.offload != "none" else 4 * min(share, sub_group_elements())
+        return {
+            "loss": bucket + head + block,
+            "blocks": bucket + largest + 3 * block,
+            "tail": bucket + largest + head,
+            "update": bucket + flat_gradient,
+        }
+
+    def device(self, trace: Trace, recomputed: int) -> Parts:
+        """The parts of the highest phase of loading, the passes and the update."""
+        resident, buffers = self._resident[0], self._buffers
+        held = trace.held(recomputed)
+        phases = {
+            "gather": (0, 0),
+            "loss": (held, trace.loss),
+            "blocks": (trace.in_backward(recomputed), 0),
+            "scatter": (held - sum(trace.saved[recomputed:][-1:]), 0),
+            "tail": (trace.tail, 0),
+            "update": (0, 0),
+        }
+        steps = [
+            {**resident, "activations": activations, "logits": logits, "buffers": buffers.get(phase, 0)}
+            for phase, (activations, logits) in phases.items()
+        ]
+        # A unit is whole until it is sharded, beside its largest tensor in the stored dtype.
+        unit = max(each.frozen_bytes + each.trained * self._master + each.largest * 4 for each in self.workload.units)
+        loading = {**dict.fromkeys(steps[0], 0.0), "weights": resident["weights"], "buffers": unit}
+        return _whole(max([*steps, loading], key=lambda parts: sum(parts.values())))
+
+    def host(self, ranks: int, device_bytes: int) -> Parts:
+        """One node's RAM. On a CPU, `device_bytes` is part of it."""
+        layout, on_cpu = self.layout, self.device_type == "cpu"
+        in_ram = on_cpu or layout.offload != "none"
+        # Each rank stages its part of a checkpoint in RAM, unless it is there already.
+        staged = 0.0 if in_ram and not layout.zero_stage else self.checkpoint_bytes * ranks / layout.world_size
+        training = ranks * self._resident[1] + device_bytes * on_cpu
+        phases = [
+            {"training": training, "saving": staged},
+            {"loading": ranks * self.workload.converted_bytes + training * (not on_cpu)},
+            {"training": training / ranks, "saving": 2 * self._result_bytes},
+        ]
+        processes = ranks * _WORKER_RAM[self.device_type] + _LAUNCHER_RAM
+        return _whole({"processes": processes, **max(phases, key=lambda parts: sum(parts.values()))})
+
+    @property
+    def checkpoint_bytes(self) -> float:
+        return self._trained * self._master + self._moments
+
+    @property
+    def _result_bytes(self) -> int:
+        return self._trained * (self._compute if self.workload.method == "full" else 4)
+
+    def disk(self, checkpoints: int) -> int:
+        return round(checkpoints * self.checkpoint_bytes + self._result_bytes)

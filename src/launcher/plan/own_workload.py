@@ -1,0 +1,76 @@
+"""The workload of a user's own Task, from its real model and examples."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from launcher.data.order import Order
+from launcher.data.schema import DataFacts
+from launcher.data.shares import Dealer
+from launcher.errors import Refusal
+from launcher.plan.skeleton import make_fake
+from launcher.plan.workload import Workload
+from launcher.spec.schema import Precision, Spec
+from launcher.tasks.own import build_own_model, describe_error, evaluation_indices, load_task, users_errors
+from launcher.units import size
+
+_BATCH_STATISTICS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+
+
+def own_workload(spec: Spec, precision: Precision) -> Workload:
+    task = load_task(spec)
+    with users_errors("give its examples"):
+        examples, sizes = task.examples("train"), np.asarray(task.sizes("train"), dtype=np.int64)
+        evaluated = len(evaluation_indices(task, spec))
+    if not len(examples) or len(sizes) != len(examples) or sizes.min() < 1:
+        raise Refusal(f"{spec.task.target} must give at least one training example, and a size of 1 or more for each.")
+    order = Order(sizes, spec.train, task.mixture())
+    data = DataFacts(
+        examples=len(examples),
+        eval_examples=evaluated,
+        tokens=int(sizes.sum()),
+        longest=int(max(task.costs("train"))),
+        steps=order.total_steps,
+    )
+
+    def build_fake(mode: Any) -> nn.Module:
+        try:
+            with torch.device("meta"):
+                model = build_own_model(task, spec)
+        except Exception as error:  # it may load weights, which needs real tensors
+            workload.assumptions.append(f"The model was built in RAM to be measured ({describe_error(error)}).")
+            with users_errors("build its model"):
+                model = build_own_model(task, spec)
+        workload.converted_bytes = sum(each.numel() * each.element_size() for each in model.parameters())
+        workload.assumptions.append(
+            f"Each rank builds the whole model ({size(workload.converted_bytes)}) in host RAM, then places it."
+        )
+        _note_variations(workload, model)
+        with mode:
+            make_fake(model)
+        return model
+
+    def worst_batch(tokens: int) -> Any:
+        chosen = Dealer(np.asarray(task.costs("train")), [1.0], [tokens], task.pads).worst_case(
+            0, spec.train.global_batch_size or len(sizes)
+        )
+        with users_errors("collate a batch"):
+            return task.collate([examples[index] for index in chosen])
+
+    name = (spec.task.target or "").rpartition(":")[2]
+    workload = Workload(name, spec.method, precision, build_fake, task.loss, worst_batch, data.longest, data)
+    return workload
+
+
+def _note_variations(workload: Workload, model: nn.Module) -> None:
+    modules = list(model.modules())
+    if any(isinstance(module, _BATCH_STATISTICS) for module in modules):
+        workload.variations.append("BatchNorm, whose statistics are those of each micro-batch")
+    rates = [getattr(module, "p" if "Dropout" in type(module).__name__ else "dropout", 0) for module in modules]
+    if any(isinstance(rate, float) and rate > 0 for rate in rates):
+        workload.variations.append("the model's dropout")
+    workload.assumptions.append(
+        "Each example's loss does not depend on the others in its batch, as in-batch negatives would."
+    )

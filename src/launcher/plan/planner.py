@@ -1,0 +1,159 @@
+"""From a Spec and an Inventory to the Plan."""
+
+import uuid
+from pathlib import Path
+from typing import Any
+
+from launcher.data.schema import DataFacts
+from launcher.errors import Refusal
+from launcher.hardware.inventory import Inventory
+from launcher.plan import search
+from launcher.plan.environment import worker_environment
+from launcher.plan.fit import Fit, speeds
+from launcher.plan.layout import check_early, choose_precision
+from launcher.plan.own_workload import own_workload
+from launcher.plan.reasons import explain, variations, warnings_for
+from launcher.plan.schema import Plan, RankPlan
+from launcher.plan.workload import Workload
+from launcher.spec.schema import Spec
+
+_LARGEST_8BIT_TENSOR = 2**31 - 1  # bitsandbytes' kernels index with 32 bits
+_ASSUMED_CORES_PER_RANK = 4
+
+
+def make_plan(spec: Spec, inventory: Inventory, data: DataFacts | None = None) -> Plan:
+    check_early(spec, inventory)
+    config, assumptions = None, list(inventory.assumptions)
+    if not spec.task.target:
+        # transformers takes seconds to import, and a user's own task may not need it.
+        from launcher.models.config import find_config
+        from launcher.plan.language_workload import language_workload
+
+        config, is_own = find_config(spec.model.name or "", spec.model.revision, spec.model.trust_remote_code)
+        if not is_own:
+            assumptions.append(f"{spec.model.name} has the shape that ships with launch; its config was not fetched.")
+    precision, precision_reason = choose_precision(spec, inventory, config and config.model_type)
+    made: dict[tuple[Any, ...], Workload] = {}
+
+    def workloads(spec: Spec) -> Workload:
+        key = (spec.method, spec.data.max_length, spec.memory.chunked_loss)
+        if key not in made:
+            facts = data and data.model_copy(update={"longest": min(data.longest, spec.data.max_length)})
+            made[key] = language_workload(spec, config, precision, facts) if config else own_workload(spec, precision)
+        return made[key]
+
+    workload = workloads(spec)
+    fit = search.best_fit(spec, inventory, workload)
+    warnings = list(inventory.warnings)
+    if fit.fits_devices and not fit.fits_host and (fewer := _with_fewer_ranks(spec, inventory, workload)):
+        warnings.append(f"Only {fewer[0].world_size} of the GPUs are used: {search.shortfall(spec, inventory, fit)[0]}")
+        inventory, fit = fewer
+    if not fit.fits:
+        if spec.memory.must_fit:
+            raise search.refusal(spec, inventory, workloads, fit)
+        warnings.append(f"Predicted not to fit: {search.shortfall(spec, inventory, fit)[0]}")
+    _check_8bit_partition(spec, fit)
+
+    layout, first = fit.layout, inventory.nodes[0]
+    flash = inventory.device_type == "cuda" and min(card.capability for card in inventory.cards) >= (8, 0)
+    return Plan(
+        run_id=uuid.uuid4().hex[:12],
+        working_dir=str(Path.cwd()),
+        world_size=inventory.world_size,
+        ranks_per_node=tuple(node.ranks for node in inventory.nodes),
+        hosts=tuple(node.host for node in inventory.nodes if node.host),
+        device_type=inventory.device_type,
+        strategy=layout.strategy,
+        shard_size=layout.shard_size,
+        precision=precision,
+        offload=layout.offload,
+        packing=workload.packing,
+        chunked_loss=workload.chunked_loss,
+        flash_attention=flash and workload.packing and precision != "fp32" and spec.speed.flash_attention,
+        checkpointed_blocks=fit.recomputed,
+        threads=max(1, first.cores // first.ranks) if first.cores else _ASSUMED_CORES_PER_RANK,
+        ranks=_ranks(spec, inventory, fit),
+        host_parts=fit.host_parts,
+        host_peak_bytes=sum(fit.host_parts.values()),
+        host_capacity_bytes=fit.host_capacity,
+        disk_bytes=fit.memory.disk(_checkpoints_on_disk(spec)),
+        model=workload.facts,
+        data=workload.data,
+        reasons={"precision": precision_reason, **explain(spec, fit), **workload.reasons},
+        assumptions=(*assumptions, *workload.assumptions),
+        warnings=(*warnings, *workload.warnings, *warnings_for(spec, inventory, fit)),
+        variations=(*variations(spec, layout), *workload.variations),
+        environment=worker_environment(spec, inventory),
+        spec=spec,
+    )
+
+
+def _checkpoints_on_disk(spec: Spec) -> int:
+    """The old ones are removed only once a new one is whole."""
+    if spec.checkpoint.every == "never" and not spec.checkpoint.keep_best:
+        return 1
+    return spec.checkpoint.keep + spec.checkpoint.keep_best + 1
+
+
+def _with_fewer_ranks(spec: Spec, inventory: Inventory, workload: Workload) -> tuple[Inventory, Fit] | None:
+    """Where the number of GPUs was left open, drop the weakest until the processes fit in host RAM."""
+    hardware, node = spec.hardware, inventory.nodes[0]
+    if (
+        len(inventory.nodes) > 1
+        or node.host
+        or hardware.devices_per_node != "auto"
+        or hardware.gpu_ids
+        or hardware.speeds
+    ):
+        return None
+    cards = list(node.cards)
+    while len(cards) > 1:
+        cards.remove(min(cards, key=lambda card: (card.tflops or 0, card.free_bytes)))
+        smaller = inventory.model_copy(
+            update={"nodes": (node.model_copy(update={"ranks": len(cards), "cards": tuple(cards)}),)}
+        )
+        try:
+            fit = search.best_fit(spec, smaller, workload)
+        except Refusal:  # the pinned strategy needs more devices
+            return None
+        if fit.fits:
+            return smaller, fit
+    return None
+
+
+def _check_8bit_partition(spec: Spec, fit: Fit) -> None:
+    partition = fit.memory.workload.facts.trainable // fit.layout.world_size
+    if spec.train.optimizer != "adamw" and fit.layout.zero_stage in (1, 2) and partition > _LARGEST_8BIT_TENSOR:
+        raise Refusal(
+            f"{fit.layout.strategy} hands the optimizer one tensor of {partition:,} elements, more than 8-bit AdamW can index.",
+            "Use strategy=fsdp or zero3.",
+        )
+
+
+def _ranks(spec: Spec, inventory: Inventory, fit: Fit) -> tuple[RankPlan, ...]:
+    places = [(index, local) for index, node in enumerate(inventory.nodes) for local in range(node.ranks)]
+    rates, cards = speeds(spec, inventory), inventory.cards
+    if fit.layout.shard_size > 1 and not spec.hardware.speeds:
+        # Sharded ranks wait for each other in every pass, so each takes what its memory and speed allow in one.
+        pass_time = max(fit.tokens) / max(rates)
+        rates = [min(tokens, rate * pass_time) for tokens, rate in zip(fit.tokens, rates, strict=True)]
+    total = sum(rates)
+    return tuple(
+        RankPlan(
+            rank=rank,
+            node=node,
+            local_rank=local,
+            device=cards[rank].name if cards else "CPU",
+            gpu_index=cards[rank].index if cards else None,
+            gpu_uuid=cards[rank].uuid if cards else None,
+            share=rates[rank] / total,
+            micro_batch_tokens=fit.tokens[rank]
+            if spec.memory.micro_batch_tokens == "auto"
+            else spec.memory.micro_batch_tokens,
+            parts=fit.parts[rank],
+            peak_bytes=sum(fit.parts[rank].values()),
+            headroom_bytes=fit.needs[rank] - sum(fit.parts[rank].values()),
+            capacity_bytes=fit.capacities[rank],
+        )
+        for rank, (node, local) in enumerate(places)
+    )

@@ -1,0 +1,61 @@
+"""The plan in words: why each choice was made, what to watch for, and what varies with the hardware."""
+
+import os
+from collections.abc import Iterator
+
+from launcher.hardware.inventory import Inventory
+from launcher.plan.fit import Fit
+from launcher.plan.layout import Layout
+from launcher.spec.schema import Spec
+
+_ASKED = "as asked"
+
+
+def explain(spec: Spec, fit: Fit) -> dict[str, str]:
+    layout, memory = fit.layout, spec.memory
+    strategy = {
+        "single": "there is one device",
+        "ddp": "a whole copy fits on each device, and that needs the least traffic",
+        "hsdp": "a whole copy does not fit on a device; sharded inside each node it does",
+        "fsdp": "the model fits only when sharded over all devices",
+    }.get(layout.strategy, "ZeRO can keep just the optimizer in host RAM")
+    if layout.offload == "all":
+        strategy = "it can stream weights from host RAM"
+    offload = "everything stays on the devices" if layout.offload == "none" else "it does not fit on the devices alone"
+    recomputing = "the fewest that make it fit" if fit.recomputed else "it fits without, which is about a fifth faster"
+    tokens = "as many as fit, up to what a step has or a device gains from"
+    return {
+        "strategy": strategy if spec.strategy == "auto" else _ASKED,
+        "offload": offload if spec.offload == "auto" else _ASKED,
+        "activation_checkpointing": recomputing if memory.activation_checkpointing == "auto" else _ASKED,
+        "micro_batch_tokens": tokens if memory.micro_batch_tokens == "auto" else _ASKED,
+    }
+
+
+def warnings_for(spec: Spec, inventory: Inventory, fit: Fit) -> Iterator[str]:
+    batch, world = spec.train.global_batch_size, inventory.world_size
+    if batch and batch < world:
+        yield f"{world - batch} of {world} ranks are idle in each step. Raise train.global_batch_size to {world} or more."
+    if inventory.device_type == "cpu" and spec.train.optimizer == "paged_adamw_8bit":
+        yield "Paging needs CUDA, so on the CPU paged_adamw_8bit is plain adamw_8bit."
+    if inventory.device_type == "cpu" and fit.layout.offload != "none":
+        yield "On the CPU, offloading runs but frees no memory."
+    names = {card.name for card in inventory.cards}
+    if len(names) > 1 and not spec.hardware.speeds and not all(card.tflops for card in inventory.cards):
+        yield "The cards differ and not all are in the catalogue, so they get equal shares. Set hardware.speeds."
+    if spec.train.optimizer != "adamw" and (fit.layout.shard_size > 1 or fit.layout.zero_stage):
+        yield "Sharded 8-bit optimizer state can be resumed only with this strategy and number of devices."
+    for name in ("NCCL_IB_DISABLE", "NCCL_P2P_DISABLE"):
+        if world > 1 and str(spec.hardware.env.get(name, os.environ.get(name))) == "1":
+            yield f"{name}=1 is set, which makes the GPUs talk over a slower path."
+
+
+def variations(spec: Spec, layout: Layout) -> Iterator[str]:
+    if layout.precision != "fp32":
+        yield f"{layout.precision} arithmetic"
+    if spec.method != "full" and spec.lora.dropout:
+        yield "lora.dropout"
+    if spec.method == "lora_int8":
+        yield "int8's outlier columns, which are found for each micro-batch"
+    if spec.train.optimizer != "adamw":
+        yield "8-bit optimizer state, which is rounded in blocks that follow the shards"

@@ -1,0 +1,96 @@
+"""The plan: everything that must agree across files, processes and nodes. It is `plan.json`."""
+
+from pydantic import BaseModel, ConfigDict
+
+from launcher.data.schema import DataFacts
+from launcher.spec.schema import DeviceType, Offload, Precision, Spec, Strategy
+
+PLAN_FORMAT = 1
+
+
+class Frozen(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+
+class RankPlan(Frozen):
+    rank: int
+    node: int
+    local_rank: int
+    device: str
+    gpu_index: str | None
+    gpu_uuid: str | None
+    share: float
+    """Of each step's tokens."""
+    micro_batch_tokens: int
+    parts: dict[str, int]
+    """What makes up the peak."""
+    peak_bytes: int
+    """Tensors only."""
+    headroom_bytes: int
+    """Kept free for the CUDA context, NCCL and fragmentation."""
+    capacity_bytes: int
+
+
+class ModelFacts(Frozen):
+    name: str
+    parameters: int
+    trainable: int
+    blocks: int
+    """Those that a gradient passes through, which can be recomputed."""
+    block_classes: tuple[str, ...]
+    largest_block: int
+    """In stored elements."""
+    smallest_micro_batch: int
+    """The largest example's tokens."""
+
+
+class Plan(Frozen):
+    format: int = PLAN_FORMAT
+    run_id: str
+    working_dir: str
+    world_size: int
+    ranks_per_node: tuple[int, ...]
+    hosts: tuple[str, ...] = ()
+    device_type: DeviceType
+    strategy: Strategy
+    shard_size: int
+    """How many ranks share one copy of the weights."""
+    precision: Precision
+    offload: Offload
+    packing: bool
+    chunked_loss: bool
+    flash_attention: bool
+    checkpointed_blocks: int
+    threads: int
+    ranks: tuple[RankPlan, ...]
+    host_parts: dict[str, int]
+    host_peak_bytes: int
+    host_capacity_bytes: int | None
+    disk_bytes: int
+    model: ModelFacts
+    data: DataFacts | None
+    reasons: dict[str, str]
+    assumptions: tuple[str, ...]
+    warnings: tuple[str, ...]
+    variations: tuple[str, ...]
+    """What makes the result depend on the hardware by more than rounding."""
+    environment: dict[str, str]
+    changes_allowed_at: int = 0
+    """The user chose to go on from checkpoints up to this step although the data or the precision changed."""
+    spec: Spec
+
+    @property
+    def nodes(self) -> int:
+        return len(self.ranks_per_node)
+
+    @property
+    def zero_stage(self) -> int:
+        return zero_stage(self.strategy)
+
+
+def zero_stage(strategy: str) -> int:
+    return int(strategy[-1]) if strategy.startswith("zero") else 0
+
+
+def shards_weights(strategy: str) -> bool:
+    return strategy in ("fsdp", "hsdp", "zero3")

@@ -1,0 +1,124 @@
+"""The fastest layout that fits, or a refusal with the arithmetic and alternatives that were checked."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from launcher.errors import Refusal
+from launcher.hardware.inventory import Inventory
+from launcher.plan.fit import Fit, Fitter
+from launcher.plan.layout import candidate_layouts
+from launcher.plan.schema import shards_weights
+from launcher.plan.workload import Workload
+from launcher.spec.schema import Spec
+from launcher.units import size
+
+Workloads = Callable[[Spec], Workload]
+_MOST_ALTERNATIVES = 2
+_METHODS = {"full": "full fine-tuning", "lora": "LoRA", "qlora": "QLoRA", "lora_int8": "int8 LoRA"}
+
+
+def best_fit(spec: Spec, inventory: Inventory, workload: Workload) -> Fit:
+    """The first layout that fits. If none does, the one whose shortfall best explains why."""
+    layouts = candidate_layouts(spec, inventory, workload.precision)
+    fitters = [Fitter(spec, inventory, workload, layout) for layout in layouts]
+    tried = []
+    for fitter in filter(Fitter.state_fits, fitters):
+        tried.append(fitter.fit())
+        if tried[-1].fits:
+            return tried[-1]
+    if short_of_ram := [fit for fit in tried if fit.fits_devices and fit.layout.offload == layouts[0].offload]:
+        return short_of_ram[0]
+    return [fitter for fitter in fitters if fitter.layout.offload == layouts[0].offload][-1].fit()
+
+
+def _changes(spec: Spec, fit: Fit) -> Iterator[dict[str, Any]]:
+    """What to try, starting with what leaves the result as it is."""
+    unpinned = {
+        key: "auto"
+        for key in (
+            "strategy",
+            "offload",
+            "memory.activation_checkpointing",
+            "memory.micro_batch_tokens",
+            "memory.chunked_loss",
+        )
+        if spec.get(key) != "auto"
+    }
+    yield from ({key: "auto"} for key in unpinned)
+    if len(unpinned) > 1:
+        yield unpinned
+    relaxed = {key: "auto" for key in ("offload",) if key in unpinned}
+    if spec.method == "full" and spec.train.optimizer == "adamw" and not relaxed:
+        yield {"train.optimizer": "adamw_8bit"}
+    for method in {"full": ["lora", "qlora"], "lora": ["qlora"], "lora_int8": ["qlora"]}.get(spec.method, []):
+        if fit.memory.workload.is_language_model:
+            yield {"method": method, **relaxed}
+    if fit.memory.workload.is_language_model and spec.data.max_length > 512:
+        yield {"data.max_length": max(512, spec.data.max_length // 4)}
+
+
+def _alternatives(spec: Spec, inventory: Inventory, workloads: Workloads, failed: Fit) -> Iterator[str]:
+    found: set[str] = set()
+    for changes in _changes(spec, failed):
+        if len(found) >= _MOST_ALTERNATIVES or found & changes.keys():
+            continue
+        try:
+            changed = spec.replace(changes)
+            fit = best_fit(changed, inventory, workloads(changed))
+        except Refusal:
+            continue
+        if fit.fits:
+            found.add(next(iter(changes)))
+            chosen = {"strategy": fit.layout.strategy, "offload": fit.layout.offload}
+            shown = {key: chosen.get(key, value) for key, value in changes.items()}
+            if fit.layout.offload != "none":
+                shown["offload"] = fit.layout.offload
+            yield f"{' '.join(f'{key}={value}' for key, value in shown.items())} ({size(fit.needs[fit.tightest])})"
+
+
+def _summed(parts: dict[str, int]) -> str:
+    return " + ".join(f"{name} {size(value)}" for name, value in parts.items() if value)
+
+
+def shortfall(spec: Spec, inventory: Inventory, fit: Fit) -> list[str]:
+    """What does not fit, and why."""
+    layout, rank = fit.layout, fit.tightest
+    what = f"{_METHODS[spec.method]} with strategy={layout.strategy}" + f" offload={layout.offload}" * (
+        layout.offload != "none"
+    )
+    if fit.fits_devices:
+        return [
+            f"{what} needs {size(sum(fit.host_parts.values()))} of host RAM on a node, which has {size(fit.host_capacity or 0)}.",
+            f"That is {_summed(fit.host_parts)}. Out of RAM, the kernel kills whichever process it picks.",
+        ]
+    parts = {**fit.parts[rank], "headroom": fit.needs[rank] - sum(fit.parts[rank].values())}
+    card = inventory.cards[rank] if inventory.cards else None
+    place = (
+        f"on each GPU, and GPU {card.index} ({card.name}) has" if card else "for each CPU process, and RAM leaves each"
+    )
+    lines = [
+        f"{what} needs {size(fit.needs[rank])} {place} {size(fit.capacities[rank])}.",
+        f"That is {_summed(parts)}.",
+    ]
+    largest = fit.trace.largest
+    if largest.source and largest.bytes > max(fit.capacities[rank] / 4, parts["weights"]):
+        lines += [
+            f"One tensor takes {size(largest.bytes)}: {largest.dtype} of shape {largest.shape}, made at {largest.source}.",
+            "Sharding splits weights, not activations, so more GPUs or other wrapping will not help.",
+            "Avoid building it (for a mask: is_causal=True, or attention over blocks), or use smaller examples.",
+        ]
+    elif parts["activations"] + parts["logits"] > fit.needs[rank] / 2:
+        lines.append("Most of it grows with the tokens in one pass, and sharding does not split that.")
+    elif layout.strategy == "ddp":
+        lines.append("DDP keeps a whole copy of the weights, gradients and optimizer state on every device.")
+    elif layout.zero_stage and not shards_weights(layout.strategy):
+        lines.append(f"ZeRO-{layout.zero_stage} keeps a whole copy of the weights on every device.")
+    return lines
+
+
+def refusal(spec: Spec, inventory: Inventory, workloads: Workloads, fit: Fit) -> Refusal:
+    found = list(_alternatives(spec, inventory, workloads, fit))
+    advice = (
+        f"Fits: {', or '.join(found)}." if found else "No other strategy, offload or method that was tried fits either."
+    )
+    return Refusal(*shortfall(spec, inventory, fit), advice, "To try it anyway: memory.must_fit=false.")

@@ -1,0 +1,115 @@
+"""A model of fake tensors, with the shapes of the real one and none of its memory."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from launcher.models.blocks import find_blocks
+from launcher.models.quantize import FORMATS, QuantizedLinear
+
+
+class Twin(nn.Module):
+    """Stands in for a block that is just like another, so that only one of each kind is adapted and traced."""
+
+    def __init__(self, original: nn.Module, first_outputs: list[Any]) -> None:
+        super().__init__()
+        self.__dict__.update(original=original, first_outputs=first_outputs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__dict__["original"], name)
+
+    def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
+        extras = self.first_outputs[0]
+        return hidden_states if extras is None else (hidden_states, *[None] * extras)
+
+
+def thin_out(model: Any) -> None:
+    """Keep the first block of each stack and the last of each kind."""
+    stacks: dict[str, list[tuple[str, nn.Module]]] = {}
+    for name, block in find_blocks(model).items():
+        stacks.setdefault(name.rpartition(".")[0], []).append((name, block))
+    layer_types = getattr(model.config.get_text_config(), "layer_types", None) or []
+    for stack in stacks.values():
+        first_outputs: list[Any] = [None]
+
+        def note_outputs(module: nn.Module, inputs: Any, outputs: Any, noted: list[Any] = first_outputs) -> None:
+            noted[0] = None if isinstance(outputs, Tensor) else len(outputs) - 1
+
+        stack[0][1].register_forward_hook(note_outputs)
+        originals: dict[Any, nn.Module] = {}
+        for index, (name, block) in reversed(list(enumerate(stack))[1:]):
+            shapes = tuple((key, parameter.shape) for key, parameter in block.named_parameters())
+            original = originals.setdefault((type(block), shapes, *layer_types[index : index + 1]), block)
+            if original is not block:
+                model.set_submodule(name, Twin(original, first_outputs))
+
+
+def make_fake(model: nn.Module) -> None:
+    """Turn a model on the meta device into fake CPU tensors, keeping tied weights tied. Call it in fake mode."""
+    made: dict[Tensor, Tensor] = {}
+    for module in model.modules():
+        for name, old in [*module.named_parameters("", False, False), *module.named_buffers("", False, False)]:
+            if old not in made:
+                new = torch.empty(old.shape, dtype=old.dtype, device="cpu")
+                made[old] = nn.Parameter(new, old.requires_grad) if isinstance(old, nn.Parameter) else new
+            setattr(module, name, made[old])
+
+
+def traced_format(method: str) -> type[QuantizedLinear] | None:
+    """The method's quantised layer, with its kernels replaced by allocations of the same size."""
+    real = FORMATS.get(method)
+    if real is None:
+        return None
+
+    class Traced(QuantizedLinear):
+        bits, scale_bytes_per_weight = real.bits, real.scale_bytes_per_weight
+
+        def quantize(self, weight: Tensor) -> Tensor:
+            return weight.new_empty(self.packed_bytes, dtype=torch.uint8)
+
+        @property
+        def weight(self) -> Tensor:
+            return self.packed.new_empty(self.out_features, self.in_features, dtype=self.compute_dtype)
+
+    return Traced
+
+
+@dataclass(frozen=True)
+class Unit:
+    """The parameters that are gathered together: one block's, or all that belong to no block."""
+
+    trained: int
+    frozen: int
+    frozen_bytes: int
+    """Frozen weights as stored, quantised or not."""
+    unsharded_bytes: int
+    """Buffers and quantisation scales, which every rank holds whole."""
+    largest: int
+    """Elements of its largest tensor, before quantising."""
+    largest_trained: int
+    largest_quantized: int
+    small_trained: int
+    """Trained elements in tensors too small for 8-bit optimizer state."""
+
+
+def measure_unit(modules: list[nn.Module]) -> Unit:
+    parameters = {id(parameter): parameter for module in modules for parameter in module.parameters(recurse=False)}
+    trained = [parameter.numel() for parameter in parameters.values() if parameter.requires_grad]
+    frozen = [parameter for parameter in parameters.values() if not parameter.requires_grad]
+    layers = [module for module in modules if isinstance(module, QuantizedLinear)]
+    quantized = [layer.in_features * layer.out_features for layer in layers]
+    scales = sum(math.ceil(size * layer.scale_bytes_per_weight) for size, layer in zip(quantized, layers, strict=True))
+    return Unit(
+        trained=sum(trained),
+        frozen=sum(each.numel() for each in frozen) + sum(quantized) - sum(layer.packed.numel() for layer in layers),
+        frozen_bytes=sum(each.numel() * each.element_size() for each in frozen),
+        unsharded_bytes=scales
+        + sum(each.numel() * each.element_size() for m in modules for each in m.buffers(recurse=False)),
+        largest=max([*quantized, *(parameter.numel() for parameter in parameters.values())], default=0),
+        largest_trained=max(trained, default=0),
+        largest_quantized=max(quantized, default=0),
+        small_trained=sum(size for size in trained if size < 4096),
+    )

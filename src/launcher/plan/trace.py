@@ -1,0 +1,129 @@
+"""One forward and backward pass on fake tensors, summed up so that any amount of recomputing can be priced."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+from launcher.plan.tracker import Allocation, Tracker
+
+
+@dataclass(frozen=True)
+class Trace:
+    """Bytes beyond the weights and their gradients. Lists have an entry for each block that can be recomputed."""
+
+    saved: tuple[float, ...]
+    """What a block keeps for its backward pass."""
+    kept: tuple[float, ...]
+    """What it keeps when it is recomputed instead."""
+    outside: float
+    """Kept by everything that is not a block."""
+    loss: float
+    """On top of all that, while the loss and its gradient are worked out."""
+    block: float
+    """On top of what is kept, in a block's backward pass."""
+    tail: float
+    """The peak once the blocks are done, as the embeddings get their gradient."""
+    largest: Allocation
+
+    def held(self, recomputed: int) -> float:
+        return self.outside + sum(self.kept[:recomputed]) + sum(self.saved[recomputed:])
+
+    def in_backward(self, recomputed: int) -> float:
+        """The peak in the blocks' backward pass: in the last block, or in the last that is recomputed."""
+        redone = self.outside + sum(self.kept[: recomputed - 1]) + max(self.saved[:recomputed]) if recomputed else 0
+        return max(self.held(recomputed), redone) + self.block
+
+    def towards(self, other: "Trace", share: float, chunked: bool) -> "Trace":
+        """Between two micro-batch sizes. A chunked loss levels off, so the larger's value bounds it."""
+
+        def mix(own: float, others: float) -> float:
+            return own + (others - own) * share
+
+        return replace(
+            other,
+            saved=tuple(map(mix, self.saved, other.saved)),
+            kept=tuple(map(mix, self.kept, other.kept)),
+            outside=mix(self.outside, other.outside),
+            loss=other.loss if chunked and share else mix(self.loss, other.loss),
+            block=mix(self.block, other.block),
+            tail=mix(self.tail, other.tail),
+        )
+
+
+NO_TRACE = Trace((), (), 0, 0, 0, 0, Allocation(0, (), "", None))
+
+
+class _Watcher:
+    """Notes what is live as the passes enter and leave each block."""
+
+    def __init__(self, tracker: Tracker) -> None:
+        self.tracker = tracker
+        self.saved: dict[nn.Module, int] = {}
+        self.kept: dict[nn.Module, int] = {}
+        self.last: nn.Module | None = None
+        self.entered = self.after_blocks = self.forward_peak = 0
+        self.loss_peak: int | None = None
+        self.blocks_peak: int | None = None
+
+    def before(self, block: nn.Module, inputs: Any) -> None:
+        if torch.is_grad_enabled():
+            self.entered = self.tracker.live
+            flowing = [leaf for leaf in tree_leaves(inputs) if isinstance(leaf, Tensor) and leaf.requires_grad]
+            if self.last is None and flowing:
+                flowing[0].register_hook(self._blocks_done)
+
+    def after(self, block: nn.Module, inputs: Any, outputs: Any) -> None:
+        flowing = [leaf for leaf in tree_leaves(outputs) if isinstance(leaf, Tensor) and leaf.requires_grad]
+        if not flowing:
+            return
+        self.saved[block] = self.saved.get(block, 0) + self.tracker.live - self.entered
+        self.kept[block] = self.kept.get(block, 0) + sum(leaf.numel() * leaf.element_size() for leaf in flowing)
+        self.last, self.after_blocks = block, self.tracker.live
+        self.forward_peak = max(self.forward_peak, self.tracker.restart_peak())
+        flowing[0].register_hook(self._loss_done)
+
+    def _loss_done(self, grad: Tensor) -> None:
+        if self.loss_peak is None:
+            self.loss_peak = self.tracker.restart_peak()
+
+    def _blocks_done(self, grad: Tensor) -> None:
+        self.blocks_peak = self.tracker.restart_peak()
+
+
+def trace_pass(objective: nn.Module, make_batch: Callable[[], Any], blocks: list[nn.Module]) -> Trace:
+    """Call it in fake mode. A block listed several times stands for that many like it."""
+    for parameter in objective.parameters():
+        if parameter.requires_grad and parameter.grad is None:
+            parameter.grad = torch.empty_like(parameter)
+    grads = [parameter.grad for parameter in objective.parameters() if parameter.grad is not None]
+    tracker = Tracker([*objective.parameters(), *objective.buffers(), *grads])
+    watcher = _Watcher(tracker)
+    hooks = [
+        hook
+        for block in set(blocks)
+        for hook in (block.register_forward_pre_hook(watcher.before), block.register_forward_hook(watcher.after))
+    ]
+    try:
+        with tracker:
+            objective(make_batch())["loss"].backward()
+    finally:
+        for hook in hooks:
+            hook.remove()
+
+    held = watcher.after_blocks
+    if watcher.loss_peak is None:  # no blocks
+        return replace(NO_TRACE, loss=tracker.peak, largest=tracker.largest)
+    blocks_peak, tail = (tracker.peak, 0) if watcher.blocks_peak is None else (watcher.blocks_peak, tracker.peak)
+    return Trace(
+        saved=tuple(watcher.saved.get(block, 0) for block in blocks),
+        kept=tuple(watcher.kept.get(block, 0) for block in blocks),
+        outside=held - sum(watcher.saved.values()),
+        loss=watcher.loss_peak - held,
+        block=max(blocks_peak, watcher.forward_peak) - held,
+        tail=tail,
+        largest=tracker.largest,
+    )

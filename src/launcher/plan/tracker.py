@@ -1,0 +1,62 @@
+"""Counting the bytes of live tensors while fake ones run through a model."""
+
+import sys
+import weakref
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any
+
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from launcher.tasks.own import is_users_file
+
+
+@dataclass(frozen=True)
+class Allocation:
+    bytes: int
+    shape: tuple[int, ...]
+    dtype: str
+    source: str | None
+    """The user's line that led to it."""
+
+
+def _users_line() -> str | None:
+    frame: FrameType | None = sys._getframe()
+    while frame:
+        if is_users_file(frame.f_code.co_filename) and frame.f_globals.get("__name__") != "__main__":
+            return f"{frame.f_code.co_filename}, line {frame.f_lineno}"
+        frame = frame.f_back
+    return None
+
+
+class Tracker(TorchDispatchMode):
+    def __init__(self, existing: list[Tensor]) -> None:
+        super().__init__()
+        self.live = self.peak = 0
+        self.largest = Allocation(0, (), "", None)
+        self._storages: dict[int, Any] = {id(tensor.untyped_storage()): tensor.untyped_storage() for tensor in existing}
+
+    def restart_peak(self) -> int:
+        """The peak so far; the next one counts from what is live now."""
+        peak, self.peak = self.peak, self.live
+        return peak
+
+    def _release(self, key: int, size: int) -> None:
+        self.live -= size
+        del self._storages[key]
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        for tensor in [result] if isinstance(result, Tensor) else tree_leaves(result):
+            if isinstance(tensor, Tensor) and id(storage := tensor.untyped_storage()) not in self._storages:
+                size = int(storage.nbytes())
+                self._storages[id(storage)] = weakref.finalize(storage, self._release, id(storage), size)
+                self.live += size
+                if size > self.largest.bytes:
+                    self.largest = Allocation(
+                        size, tuple(tensor.shape), str(tensor.dtype).removeprefix("torch."), _users_line()
+                    )
+        self.peak = max(self.peak, self.live)
+        return result

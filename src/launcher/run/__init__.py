@@ -1,0 +1,1 @@
+"""The run folder, and starting, watching and stopping the processes that fill it."""

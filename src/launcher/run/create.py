@@ -1,0 +1,119 @@
+"""Making a run folder, and writing a plan into it."""
+
+import importlib.util
+import re
+import shutil
+import sys
+import time
+from pathlib import Path
+
+from launcher.errors import Refusal
+from launcher.files import write_atomically
+from launcher.hardware.host import free_disk
+from launcher.plan.schema import Plan
+from launcher.render.files import GENERATED, Installation, generated_files
+from launcher.run.folder import RunFolder
+from launcher.spec.schema import Spec
+from launcher.units import size
+
+
+def this_installation() -> Installation:
+    torch = importlib.util.find_spec("torch")
+    torchrun = Path(torch.origin).parent / "distributed/run.py" if torch and torch.origin else None
+    return Installation(
+        sys.executable, torchrun is not None and "--shutdown-timeout" in torchrun.read_text(encoding="utf-8")
+    )
+
+
+def check_unused(path: Path, replace_plan: bool = False) -> None:
+    """A run folder is never overwritten. With `replace_plan`, one that was only ever planned may be."""
+    folder = RunFolder(path)
+    if folder.plan_file.exists():
+        if not (replace_plan and folder.status().state == "planned" and not folder.metrics_file.exists()):
+            raise Refusal(
+                f"{path} already holds a run.",
+                f"Continue it with `launch resume {path}`, or choose another output_dir.",
+            )
+    elif path.exists() and (not path.is_dir() or any(entry != folder.control for entry in path.iterdir())):
+        raise Refusal(
+            f"{path} exists and is not an empty folder.", "Choose another, so that nothing in it is overwritten."
+        )
+
+
+def check_disk(plan: Plan, path: Path) -> None:
+    held = sum(file.stat().st_size for file in RunFolder(path).checkpoints.rglob("*") if file.is_file())
+    if plan.spec.memory.must_fit and (free := free_disk(path) + held) < plan.disk_bytes:
+        raise Refusal(
+            f"checkpoints and the result need {size(plan.disk_bytes)}, and the disk of {path} has {size(free)}.",
+            "Point output_dir or hardware.runs_dir elsewhere, or lower checkpoint.keep.",
+            "To try it anyway: memory.must_fit=false.",
+        )
+
+
+def new_folder(spec: Spec, label: str) -> RunFolder:
+    """`output_dir`, or a folder of a new name. The name is settled here, once, and never by each rank."""
+    try:
+        if spec.output_dir:
+            Path(spec.output_dir).mkdir(parents=True, exist_ok=True)
+            return RunFolder(Path(spec.output_dir))
+        name = re.sub(r"[^\w.-]+", "-", label)[:80] + time.strftime("-%Y%m%d-%H%M%S")
+        Path(spec.hardware.runs_dir).mkdir(parents=True, exist_ok=True)
+        number = 1
+        while True:
+            path = Path(spec.hardware.runs_dir, name if number == 1 else f"{name}-{number}")
+            try:
+                path.mkdir()
+                return RunFolder(path)
+            except FileExistsError:
+                number += 1
+    except OSError as error:
+        raise Refusal(
+            f"cannot make the run folder {error.filename}: {error.strerror}.", "Set output_dir or hardware.runs_dir."
+        ) from None
+
+
+def write_plan(folder: RunFolder, plan: Plan, extra: dict[str, str] | None = None) -> None:
+    """`extra` holds further generated files; a `job.sbatch` that is there already stays, since users edit it."""
+    files = (extra or {}) | generated_files(plan, folder.path, this_installation())
+    try:
+        if plan.spec.task.target:
+            _save_task_source(folder, plan.spec)
+        for name, text in files.items():
+            write_atomically(folder.path / name, text)
+        for name in set(GENERATED) - files.keys() - {"job.sbatch"}:
+            (folder.path / name).unlink(missing_ok=True)
+    except OSError as error:
+        raise Refusal(f"cannot write to {folder.path}: {error.strerror}.") from None
+
+
+def _save_task_source(folder: RunFolder, spec: Spec) -> None:
+    from launcher.tasks.own import source_files
+
+    files = source_files(spec)
+    if files[0].is_relative_to(folder.task_source):
+        return
+    for file in files:
+        copy = folder.task_source / file.relative_to(files[0].parent)
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(file, copy)
+
+
+def changed_task_files(folder: RunFolder, spec: Spec) -> list[Path]:
+    """The task's files that are gone, or differ from the copies saved with the run."""
+    source = (spec.task.target or "").rpartition(":")[0]
+    if not source.endswith(".py"):
+        return []
+    pairs = [
+        (copy, Path(source).parent / copy.relative_to(folder.task_source)) for copy in folder.task_source.rglob("*.py")
+    ]
+    return [
+        original for copy, original in pairs if not original.is_file() or original.read_bytes() != copy.read_bytes()
+    ]
+
+
+def with_saved_task(folder: RunFolder, spec: Spec) -> Spec:
+    """The spec, pointed at the saved copy of its task if the original has changed since."""
+    if not changed_task_files(folder, spec):
+        return spec
+    source, _, name = (spec.task.target or "").rpartition(":")
+    return spec.replace({"task.target": f"{folder.task_source / Path(source).name}:{name}"})

@@ -1,0 +1,152 @@
+"""The run folder: what lies where, and who may write to it."""
+
+import json
+import os
+import shutil
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel, ValidationError
+
+from launcher.errors import Refusal, first_line
+from launcher.files import locked, write_atomically
+from launcher.plan.schema import PLAN_FORMAT, Plan
+
+State = Literal["planned", "queued", "starting", "running", "stopped", "failed", "finished"]
+
+
+class Status(BaseModel):
+    format: int = 1
+    state: State = "planned"
+    steps: int | None = None
+    job: str | None = None
+    """The Slurm job that last had this run."""
+    failure: str | None = None
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = Path(os.path.abspath(path))  # noqa: PTH100 (drops `..` but keeps links)
+        self.plan_file = self.path / "plan.json"
+        self.metrics_file = self.path / "metrics.jsonl"
+        self.events_file = self.path / "events.jsonl"
+        self.placement_file = self.path / "placement.json"
+        self.memory_file = self.path / "memory.json"
+        self.logs = self.path / "logs"
+        self.checkpoints = self.path / "checkpoints"
+        self.model = self.path / "model"
+        self.task_source = self.path / "task"
+        self.control = self.path / ".control"
+        self.attempt = self.control / "attempt"
+        """What the processes of the current attempt tell each other. Emptied before each."""
+        self.stop_file = self.attempt / "stop"
+
+    @classmethod
+    def existing(cls, name: str) -> "RunFolder":
+        """By path, or by name under ./runs."""
+        for path in (Path(name).expanduser(), Path("runs", name)):
+            if (path / "plan.json").is_file():
+                return cls(path)
+        raise Refusal(f"{name} is not a run folder: it has no plan.json.", "`launch runs` lists them.")
+
+    def plan(self) -> Plan:
+        try:
+            text = self.plan_file.read_text(encoding="utf-8")
+            if (version := json.loads(text)["format"]) != PLAN_FORMAT:
+                raise Refusal(
+                    f"{self.plan_file} has format {version}, and this version reads {PLAN_FORMAT}. Upgrade launch."
+                )
+            return Plan.model_validate_json(text)
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise Refusal(f"cannot read {self.plan_file}: {first_line(error)}") from None
+
+    def status(self) -> Status:
+        try:
+            return Status.model_validate_json((self.path / "status.json").read_bytes())
+        except (OSError, ValidationError):
+            return Status()
+
+    def set_status(self, **changes: Any) -> None:
+        status = self.status().model_copy(update={"failure": None, **changes})
+        write_atomically(self.path / "status.json", status.model_dump_json(indent=2) + "\n")
+
+    def log(self, rank: int) -> Path:
+        return self.logs / f"rank-{rank}.log"
+
+    def metrics(self) -> list[dict[str, Any]]:
+        return Tail(self.metrics_file).read()
+
+    def rewind_metrics(self, step: int) -> None:
+        """Drop the steps after a checkpoint, which are about to be trained again."""
+        kept = [line for line in self.metrics() if line["step"] <= step]
+        write_atomically(self.metrics_file, "".join(json.dumps(line) + "\n" for line in kept))
+
+    def append(self, file: Path, record: dict[str, Any]) -> None:
+        with file.open("a", encoding="utf-8") as stream:
+            stream.write(json.dumps(record) + "\n")
+
+    def record_event(self, kind: str, text: str = "", **facts: Any) -> None:
+        self.append(self.events_file, {"time": round(time.time(), 3), "kind": kind, "text": text, **facts})
+
+    def request_stop(self) -> None:
+        with suppress(FileNotFoundError):  # no attempt has begun
+            self.stop_file.touch()
+
+    def begin_attempt(self) -> None:
+        shutil.rmtree(self.attempt, ignore_errors=True)
+        self.attempt.mkdir(parents=True, exist_ok=True)
+        self.logs.mkdir(exist_ok=True)
+
+    @contextmanager
+    def claim(self, *roles: Literal["launcher", "workers"]) -> Iterator[None]:
+        self.control.mkdir(exist_ok=True)
+        with ExitStack() as stack:
+            for role in roles:
+                for attempt in range(5):  # `launch status` holds a lock for an instant to test it
+                    with suppress(BlockingIOError):
+                        stack.enter_context(locked(self.control / f"{role}.lock", wait=False))
+                        break
+                    time.sleep(0.05 * attempt)
+                else:
+                    raise Refusal(
+                        f"{self.path} is in use by another launch.",
+                        f"See `launch status {self.path}`, or stop it first.",
+                    )
+            yield
+
+    def is_in_use(self) -> bool:
+        for lock in self.control.glob("*.lock"):
+            try:
+                with locked(lock, wait=False):
+                    pass
+            except BlockingIOError:
+                return True
+            except OSError:  # someone else's folder, readable only
+                return self.status().state in ("starting", "running")
+        return False
+
+
+class Tail:
+    """Reads the whole lines that were added to a JSON Lines file since the last read."""
+
+    def __init__(self, path: Path, from_end: bool = False) -> None:
+        self.path = path
+        self.offset = path.stat().st_size if from_end and path.exists() else 0
+
+    def read(self) -> list[dict[str, Any]]:
+        try:
+            with self.path.open("rb") as file:
+                file.seek(self.offset)
+                content = file.read()
+        except FileNotFoundError:
+            return []
+        whole = content[: content.rfind(b"\n") + 1]
+        self.offset += len(whole)
+        records = []
+        for line in whole.splitlines():
+            with suppress(ValueError):  # cut short by a kill or a full disk
+                records.append(json.loads(line))
+        return records

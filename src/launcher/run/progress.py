@@ -1,0 +1,32 @@
+"""Steps in words: the same plain line in logs, under Slurm and off a terminal."""
+
+from collections import deque
+from typing import Any
+
+from launcher.units import duration
+
+_RECENT_STEPS = 20
+
+
+class Pace:
+    """Speed and time left, over the last few steps."""
+
+    def __init__(self, total_steps: int) -> None:
+        self.total_steps = total_steps
+        self.recent: deque[dict[str, Any]] = deque(maxlen=_RECENT_STEPS)
+
+    def add(self, line: dict[str, Any]) -> None:
+        self.recent.append(line)
+
+    def summary(self) -> str:
+        last = self.recent[-1]
+        seconds = max(sum(line["seconds"] for line in self.recent), 1e-9)
+        left = (self.total_steps - last["step"]) * seconds / len(self.recent)
+        rate = sum(line["tokens"] for line in self.recent) / seconds
+        return f"loss {last['loss']:.4f}  {rate:,.0f} tokens/s  {duration(left)} left"
+
+    def line(self) -> str:
+        last = self.recent[-1]
+        extras = f"  eval loss {float(last['eval_loss']):.4f}" if "eval_loss" in last else ""
+        extras += "  skipped: fp16 overflow" * bool(last.get("skipped"))
+        return f"step {last['step']}/{self.total_steps}  {self.summary()}{extras}"

@@ -1,0 +1,38 @@
+"""Planning smaller after the trial step ran out of memory."""
+
+from launcher.plan.schema import Plan
+from launcher.run.create import write_plan
+from launcher.run.failure import Failure
+from launcher.run.folder import RunFolder
+
+
+def _smaller(plan: Plan) -> tuple[Plan, str] | None:
+    """Only what the user left to `auto` shrinks, and none of it changes the result."""
+    memory, reason = plan.spec.memory, "the trial step ran out of memory with "
+    smallest = plan.model.smallest_micro_batch
+    if memory.micro_batch_tokens == "auto" and any(rank.micro_batch_tokens > smallest for rank in plan.ranks):
+        ranks = tuple(
+            rank.model_copy(update={"micro_batch_tokens": max(smallest, rank.micro_batch_tokens // 2)})
+            for rank in plan.ranks
+        )
+        changes = {"ranks": ranks, "reasons": plan.reasons | {"micro_batch_tokens": reason + "more"}}
+        return plan.model_copy(
+            update=changes
+        ), f"micro-batches of {max(rank.micro_batch_tokens for rank in ranks):,} tokens"
+    if memory.activation_checkpointing == "auto" and plan.checkpointed_blocks < plan.model.blocks:
+        reasons = plan.reasons | {"activation_checkpointing": reason + "fewer"}
+        return plan.model_copy(
+            update={"checkpointed_blocks": plan.model.blocks, "reasons": reasons}
+        ), "every block recomputed"
+    return None
+
+
+def plan_smaller(folder: RunFolder, failure: Failure) -> str | None:
+    """Rewrite the plan and say how, if that could help. The predicted peak stays, as the record of what was wrong."""
+    smaller = _smaller(folder.plan()) if failure.is_trial_out_of_memory else None
+    if smaller is None:
+        return None
+    write_plan(folder, smaller[0])
+    told = f"The trial step ran out of memory. Starting again with {smaller[1]}; the result is the same."
+    folder.record_event("note", told)
+    return told

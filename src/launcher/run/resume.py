@@ -1,0 +1,76 @@
+"""What may change when a run goes on."""
+
+from launcher.errors import Refusal
+from launcher.plan.schema import Plan
+from launcher.run.checkpoints import Manifest, optimizer_layout
+from launcher.spec.keys import all_keys
+from launcher.spec.quantities import warmup_steps
+from launcher.spec.schema import Spec
+
+_FREE = (
+    *("hardware.", "memory.", "speed.", "checkpoint.", "eval.every", "strategy", "offload", "output_dir", "trackers"),
+    *("train.steps", "train.epochs", "model.trust_remote_code"),
+    # Where the data lies may change; the tokens are compared instead.
+    *("data.path", "data.sources", "data.config", "data.split", "data.roles", "precision"),
+)
+_FIXED = ("method", "lora.r", "lora.targets", "lora.dora", "lora.also_train", "model.add_tokens", "train.optimizer")
+_FLAG = "To go on all the same, add --allow-changes."
+
+
+def _changed(old: Spec, new: Spec) -> list[str]:
+    changed = [name for name in all_keys() if old.get(name) != new.get(name) and not name.endswith("_field")]
+    if [source.weight for source in old.data.sources if source.weight] != [
+        source.weight for source in new.data.sources if source.weight
+    ]:
+        changed.append("the weights of data.sources")
+    return changed
+
+
+def check_overrides(old: Spec, new: Spec, allow_changes: bool) -> list[str]:
+    """Refuse what would change the result, unless allowed. Returns the allowed changes, for the run's record."""
+    changed = [name for name in _changed(old, new) if not name.startswith(_FREE)]
+    same_state = {old.train.optimizer, new.train.optimizer} <= {"adamw_8bit", "paged_adamw_8bit"}
+    if same_state:
+        changed = [name for name in changed if name != "train.optimizer"]
+    if fixed := [name for name in changed if name in _FIXED]:
+        raise Refusal(
+            f"{fixed[0]} cannot change in mid-run: the checkpoint's weights and optimizer state are for {old.get(fixed[0])}.",
+            "Start a new run from this one's result, with model.adapter or model.name.",
+        )
+    told = [f"{name} from {old.get(name)} to {new.get(name)}" if name in all_keys() else name for name in changed]
+    if told and not allow_changes:
+        raise Refusal(f"changing {'; '.join(told)} would change the result, so it would no longer be this run.", _FLAG)
+    return told
+
+
+def resumed_spec(old: Plan, spec: Spec, step: int) -> Spec:
+    """A warm-up given as a share keeps its length when the run is extended, rather than begin again."""
+    train, horizon = spec.train, old.spec.train.decay_steps or (old.data and old.data.steps) or old.spec.train.steps
+    extended = (train.steps, train.epochs) != (old.spec.train.steps, old.spec.train.epochs)
+    if (
+        step
+        and horizon
+        and extended
+        and train.warmup == old.spec.train.warmup
+        and (steps := warmup_steps(train.warmup, horizon))
+    ):
+        return spec.replace({"train.warmup": f"{steps}steps"})
+    return spec
+
+
+def check_checkpoint(plan: Plan, manifest: Manifest, fingerprint: str, allow_changes: bool) -> list[str]:
+    layout = optimizer_layout(plan.spec.train.optimizer, plan.strategy, plan.world_size)
+    if layout != manifest.optimizer_layout:
+        raise Refusal(
+            f"the optimizer state of {plan.spec.train.optimizer} is {manifest.optimizer_layout}, and cannot become {layout}.",
+            "It is quantised in blocks that follow the shards, and resetting it would change the result.",
+            "Resume with the same strategy and number of devices, or start a new run from `launch export`.",
+        )
+    told = []
+    if plan.precision != manifest.precision:
+        told.append(f"the precision changed from {manifest.precision} to {plan.precision}")
+    if fingerprint != manifest.data_fingerprint:
+        told.append("the training data is not what the run has trained on so far")
+    if told and not allow_changes:
+        raise Refusal(f"{', and '.join(told)}.", "The rest of the run would differ from an unbroken one.", _FLAG)
+    return told

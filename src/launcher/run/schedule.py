@@ -1,0 +1,38 @@
+"""The learning rate of each step, and which steps evaluate or save."""
+
+import math
+
+from launcher.spec.quantities import period, warmup_steps
+from launcher.spec.schema import Train
+
+
+def learning_rate(train: Train, step: int, total_steps: int) -> float:
+    """Steps count from 1. No step is wasted on a rate of 0 at either end."""
+    peak, horizon = train.lr or 0.0, train.decay_steps or total_steps
+    warmup = warmup_steps(train.warmup, horizon)
+    if step <= warmup:
+        return peak * step / warmup
+    done = min(1.0, (step - 1 - warmup) / max(1, horizon - warmup))
+    return peak * {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[train.schedule]
+
+
+def is_due(interval: str, step: int, steps_per_epoch: int, seconds_since_last: float) -> bool:
+    amount, unit = period(interval)
+    if unit == "seconds":
+        return seconds_since_last >= amount
+    return step % max(1, round(amount * (steps_per_epoch if unit == "epochs" else 1))) == 0
+
+
+def describe_extension(old: Train, new: Train, step: int, old_steps: int, new_steps: int) -> str:
+    rate, told = (
+        learning_rate(new, step + 1, new_steps),
+        f"The run now has {new_steps:,} steps instead of {old_steps:,}.",
+    )
+    if new.schedule == "constant":
+        return f"{told} The learning rate is constant, at {rate:.3g}."
+    if new.decay_steps:
+        return f"{told} The {new.schedule} schedule still ends at step {new.decay_steps:,}; the next step's rate is {rate:.3g}."
+    return (
+        f"{told} The {new.schedule} schedule is stretched to the new end, so the learning rate goes from "
+        f"{learning_rate(old, step, old_steps):.3g} in step {step:,} to {rate:.3g} in the next."
+    )

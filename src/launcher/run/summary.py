@@ -1,0 +1,68 @@
+"""How a run is doing, from its folder."""
+
+import json
+
+from pydantic import BaseModel
+
+from launcher.run.failure import diagnose
+from launcher.run.folder import RunFolder
+from launcher.run.progress import Pace
+from launcher.units import counted
+
+
+class Summary(BaseModel):
+    path: str
+    state: str
+    job: str | None = None
+    model: str
+    method: str
+    strategy: str
+    devices: str
+    step: int
+    steps: int | None
+    loss: float | None
+    eval_loss: float | None
+    eval_step: int | None
+    skipped_steps: int
+    progress: str | None
+    memory: tuple[int, int, str] | None
+    """The highest rank's predicted and measured peak, and what was measured."""
+    failure: str | None
+
+
+def _memory(folder: RunFolder) -> tuple[int, int, str] | None:
+    if not folder.memory_file.is_file():
+        return None
+    highest = max(
+        json.loads(folder.memory_file.read_text(encoding="utf-8"))["ranks"], key=lambda rank: rank["measured_bytes"]
+    )
+    return highest["predicted_bytes"], highest["measured_bytes"], highest["measured"]
+
+
+def summarise(folder: RunFolder) -> Summary:
+    plan, status, lines = folder.plan(), folder.status(), folder.metrics()
+    state, failure = status.state, status.failure
+    if state in ("starting", "running") and not folder.is_in_use():  # nothing was left to write its end
+        state, failure = "failed", diagnose(folder, folder.logs / "torchrun.log").text(folder)
+    steps = status.steps or (plan.data and plan.data.steps) or plan.spec.train.steps
+    pace = Pace(steps or 0)
+    for line in lines:
+        pace.add(line)
+    evaluated = next((line for line in reversed(lines) if "eval_loss" in line), {})
+    return Summary(
+        path=str(folder.path),
+        state=state,
+        model=plan.model.name,
+        method=plan.spec.method,
+        strategy=plan.strategy,
+        devices=counted(plan.world_size, "GPU" if plan.device_type == "cuda" else "CPU process"),
+        step=lines[-1]["step"] if lines else 0,
+        steps=steps,
+        loss=lines[-1]["loss"] if lines else None,
+        eval_loss=evaluated.get("eval_loss"),
+        eval_step=evaluated.get("step"),
+        skipped_steps=sum(bool(line.get("skipped")) for line in lines),
+        progress=f"step {lines[-1]['step']}/{steps}  {pace.summary()}" if lines else None,
+        memory=_memory(folder),
+        failure=failure,
+    )

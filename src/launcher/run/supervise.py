@@ -1,0 +1,133 @@
+"""Starting a run's own `torchrun.sh`, following it, and stopping it."""
+
+import os
+import signal
+import subprocess
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from launcher.plan.environment import LAUNCHER_VARIABLES
+from launcher.run.failure import Failure, diagnose
+from launcher.run.folder import RunFolder, Tail
+from launcher.run.lifetime import SUPERVISOR, die_with_parent
+from launcher.run.records import alarm_path, read_records
+
+Listener = Callable[[dict[str, Any]], None]
+"""Gets each event, and each step's metrics as an event of kind `step`."""
+
+_POLL = 0.1
+_GRACE = 10  # seconds for the other ranks to leave their records once one has failed
+
+
+class Interrupted(Exception):
+    """The user would not wait for a checkpoint."""
+
+
+@contextmanager
+def _counting_signals() -> Iterator[list[int]]:
+    received: list[int] = []
+    handled = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+    before = {each: signal.getsignal(each) for each in handled}
+    for each in handled:
+        if before[each] != signal.SIG_IGN or each != signal.SIGHUP:  # nohup
+            signal.signal(each, lambda number, _: received.append(number))
+    try:
+        yield received
+    finally:
+        for each, handler in before.items():
+            signal.signal(each, handler)
+
+
+class _Feed:
+    """Events and steps in order. Steps are followed from where the workers rewound the metrics to."""
+
+    def __init__(self, folder: RunFolder, listener: Listener) -> None:
+        self.folder, self.listener = folder, listener
+        self.events = Tail(folder.events_file, from_end=True)
+        self.metrics: Tail | None = None
+        self.steps: list[dict[str, Any]] = []
+        self.first = 0
+
+    def _steps_through(self, last: float) -> None:
+        self.steps += self.metrics.read() if self.metrics else []
+        while self.steps and self.steps[0]["step"] <= last:
+            if (line := self.steps.pop(0))["step"] > self.first:
+                self.listener({**line, "kind": "step"})
+
+    def forward(self) -> None:
+        known = self.metrics.read() if self.metrics else []
+        self.steps += known
+        newest = self.steps[-1]["step"] if self.steps else 0
+        for event in self.events.read():
+            self._steps_through(event.get("step", 0))
+            if event["kind"] == "began":
+                self.metrics, self.first = Tail(self.folder.metrics_file), event["step"]
+            self.listener(event)
+        self._steps_through(newest)
+
+
+def _kill_tree(process: subprocess.Popen[bytes]) -> None:
+    with suppress(psutil.Error):
+        children = psutil.Process(process.pid).children(recursive=True)
+        for child in children:
+            with suppress(psutil.Error):
+                child.kill()
+        process.kill()
+        psutil.wait_procs(children, timeout=5)
+    process.wait()
+
+
+def supervise(folder: RunFolder, listener: Listener) -> Failure | None:
+    """Run one attempt to its end. The caller holds the folder's launcher lock."""
+    folder.begin_attempt()
+    folder.set_status(state="starting")
+    log = folder.logs / "torchrun.log"
+    environment = {name: value for name, value in os.environ.items() if not LAUNCHER_VARIABLES.fullmatch(name)}
+    feed, told, give_up_at = _Feed(folder, listener), False, None
+    with log.open("wb") as output, _counting_signals() as signals:
+        process = subprocess.Popen(
+            ["bash", str(folder.path / "torchrun.sh")],
+            env=environment | {SUPERVISOR: str(os.getpid())},
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,  # Ctrl-C is for this process alone
+            preexec_fn=die_with_parent,
+        )
+        try:
+            while process.poll() is None and (give_up_at is None or time.monotonic() < give_up_at):
+                time.sleep(_POLL)
+                feed.forward()
+                if signals.count(signal.SIGINT) > 1:
+                    raise Interrupted
+                if signals and not told:
+                    folder.request_stop()
+                    listener(
+                        {
+                            "kind": "note",
+                            "text": "Stopping after this step, with a checkpoint. Ctrl-C again stops at once.",
+                        }
+                    )
+                    told = True
+                if give_up_at is None and any(alarm_path(folder, hang).exists() for hang in (False, True)):
+                    give_up_at = time.monotonic() + _GRACE
+        finally:
+            if process.poll() is None:
+                _kill_tree(process)
+    feed.forward()
+    return conclude(folder, log)
+
+
+def conclude(folder: RunFolder, starter_log: Path | None) -> Failure | None:
+    """The failure of an attempt that has ended, if it failed; it is kept in the run's status too."""
+    if folder.status().state in ("finished", "stopped") and all(each.ending == "done" for each in read_records(folder)):
+        return None
+    failure = diagnose(folder, starter_log)
+    with suppress(OSError):  # a full disk
+        folder.set_status(state="failed", failure=failure.text(folder))
+    return failure

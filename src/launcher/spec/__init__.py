@@ -1,0 +1,1 @@
+"""What the user asked for: recipe, hardware and overrides, composed and validated."""

@@ -1,0 +1,123 @@
+"""From a composed Spec to one that stands alone: defaults filled, paths absolute, and no keys that contradict."""
+
+import glob
+import os
+from pathlib import Path
+from typing import Any
+
+from launcher.errors import Refusal
+from launcher.redact import redact
+from launcher.spec.keys import all_keys, keys_under
+from launcher.spec.schema import Source, Spec
+
+BUILT_IN_TEMPLATES = ("none", "chatml", "plain")
+
+
+def complete(spec: Spec) -> Spec:
+    _refuse_secrets(spec)
+    if spec.task.target:
+        _check_own_task(spec)
+    else:
+        _check_language_model(spec)
+    return spec.replace(_defaults(spec) | _absolute_paths(spec))
+
+
+def _defaults(spec: Spec) -> dict[str, Any]:
+    train, changes = spec.train, dict[str, Any]()
+    if train.steps is None and train.epochs is None:
+        changes["train.epochs"] = 1.0
+    if train.global_batch_size is None and train.global_batch_tokens is None:
+        changes["train.global_batch_size"] = 8
+    if train.lr is None:
+        changes["train.lr"] = 2e-5 if spec.method == "full" else 2e-4
+    return changes
+
+
+def _absolute(path: str) -> str:
+    return os.path.abspath(os.path.expanduser(path))  # noqa: PTH100, PTH111 (drops `..` but keeps links)
+
+
+def _absolute_if_local(path: str | None) -> str | None:
+    if path is None or path in BUILT_IN_TEMPLATES or "{{" in path or "{%" in path:
+        return path
+    try:
+        exists = Path(path).exists() or next(glob.iglob(path, recursive=True), None) is not None  # noqa: PTH207
+    except (OSError, ValueError):
+        return path
+    return _absolute(path) if exists or path.startswith(("/", "./", "../", "~")) else path
+
+
+def _absolute_paths(spec: Spec) -> dict[str, Any]:
+    """Workers and later resumes start in other folders."""
+    changes: dict[str, Any] = {
+        "data.sources": tuple(
+            {**source.model_dump(), "path": _absolute_if_local(source.path)} for source in spec.data.sources
+        )
+    }
+    for name in ("output_dir", "hardware.cache_dir", "hardware.runs_dir"):
+        changes[name] = spec.get(name) and _absolute(spec.get(name))
+    for name in ("model.name", "model.adapter", "model.chat_template", "reference", "data.path", "eval.path"):
+        changes[name] = _absolute_if_local(spec.get(name))
+    source, _, attribute = (spec.task.target or "").rpartition(":")
+    if source.endswith(".py"):
+        changes["task.target"] = f"{_absolute(source)}:{attribute}"
+    return changes
+
+
+def _refuse_secrets(spec: Spec) -> None:
+    for name in all_keys():
+        text = repr(spec.get(name))
+        if redact(text) != text:
+            raise Refusal(
+                f"{name} holds a token or password, which would be saved in the run folder.",
+                "Keep secrets in the environment (HF_TOKEN, say), or use `hf auth login`.",
+            )
+
+
+def _changed(spec: Spec, names: list[str]) -> list[str]:
+    return [name for name in names if spec.get(name) != all_keys()[name].default]
+
+
+def _check_own_task(spec: Spec) -> None:
+    unread = [*keys_under("model"), *keys_under("data"), "objective", "reference", "kl.beta", "dpo.beta"]
+    if ignored := _changed(spec, [*unread, "eval.path", "eval.split", "memory.chunked_loss", "memory.packing"]):
+        raise Refusal(
+            f"{ignored[0]} would have no effect: {spec.task.target} builds its own model, examples and loss.",
+            "Pass what it needs as task.args.NAME.",
+        )
+
+
+def _check_language_model(spec: Spec) -> None:
+    if spec.task.args:
+        raise Refusal("task.args is set, but task.target names no class to pass them to.")
+    if not spec.model.name:
+        raise Refusal(
+            "nothing says what to train.", "Give recipe=NAME (see `launch list`), or model.name and data.path."
+        )
+    if spec.reference and not spec.needs_reference:
+        raise Refusal("reference is set, but nothing would use it.", "Add kl.beta=0.1 or objective=dpo, or remove it.")
+    if spec.objective == "dpo" and spec.kl.beta:
+        raise Refusal("DPO has its own pull towards the reference.", "Use dpo.beta, and set kl.beta=0.")
+    if spec.model.adapter and spec.method == "full":
+        raise Refusal(
+            "model.adapter goes on training an adapter, and method=full has none.",
+            "Use method=lora, or merge it with `launch export RUN` and give that folder as model.name.",
+        )
+    sources = spec.data.sources
+    if sources and (ignored := _changed(spec, [f"data.{name}" for name in Source.model_fields])):
+        raise Refusal(f"{ignored[0]} belongs to data.path, and data.sources is in use.", "Set it in a source's entry.")
+    if len({source.weight is None for source in sources}) > 1:
+        raise Refusal("some of data.sources have a weight and some do not.", "Weigh all, or none to use each row once.")
+    for source in spec.data.entries:
+        _check_fields(source)
+
+
+def _check_fields(source: Source) -> None:
+    if bool(source.chosen_field) != bool(source.rejected_field):
+        raise Refusal("data.chosen_field and data.rejected_field go together.", "Set both, or neither to detect them.")
+    pairs = source.prompt_field or source.response_field or source.chosen_field
+    if sum(map(bool, (pairs, source.text_field, source.messages_field))) > 1:
+        raise Refusal(
+            "data.prompt_field, data.text_field and data.messages_field each choose a format.",
+            "Keep one, and set the others to null.",
+        )

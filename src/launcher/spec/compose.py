@@ -1,0 +1,110 @@
+"""Recipe, hardware and overrides, composed by Hydra into one validated Spec."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from hydra import compose as hydra_compose
+from hydra import initialize
+from hydra.core.config_store import ConfigStore
+from hydra.errors import HydraException
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from launcher.errors import Refusal, first_line
+from launcher.spec import library
+from launcher.spec.complete import complete
+from launcher.spec.keys import all_keys
+from launcher.spec.layers import Layer, Pending, command_line_layer, escape, file_layer
+from launcher.spec.schema import Hardware, Spec, set_dotted
+
+
+def compose(arguments: Sequence[str], base: Spec | None = None) -> Spec:
+    """The Spec for `KEY=VALUE` arguments. With `base`, they change that one, as on resuming."""
+    return complete(_merge(arguments, base))
+
+
+def compose_hardware(arguments: Sequence[str]) -> Hardware:
+    return _merge(arguments, None).hardware
+
+
+def _merge(arguments: Sequence[str], base: Spec | None) -> Spec:
+    overrides, files = command_line_layer(arguments)
+    stack = _Stack()
+    start = base or Spec()
+    if "hardware" in files:
+        start = start.replace({"hardware": {}})
+    stack.order.append(stack.store(Layer(start.model_dump())))
+    if "recipe" in files:
+        stack.order.append(stack.store_file("recipe", library.find("recipe", files["recipe"])))
+    if "hardware" in files or base is None:
+        stack.order.append(stack.store_file("hardware", library.find("hardware", files.get("hardware", "auto"))))
+    stack.order.append(stack.store(overrides))
+    spec = stack.compose()
+    if spec.task.target and base is None and "method" not in stack.given:
+        spec = spec.replace({"method": "full"})
+    return spec
+
+
+def label(arguments: Sequence[str]) -> str:
+    """A short name for the run: its recipe's."""
+    recipe = command_line_layer(arguments)[1].get("recipe")
+    return Path(recipe).stem if recipe else "run"
+
+
+class _Stack:
+    """Checked layers in Hydra's config store, so that files need no Hydra headers and users' files win."""
+
+    def __init__(self) -> None:
+        self.order: list[str] = []
+        self.stored = 0
+        self.pending: dict[str, str] = {}
+        self.given: set[str] = set()
+
+    def store(self, layer: Layer, defaults: Sequence[str] = ()) -> str:
+        tree: dict[str, Any] = {}
+        self.given.update(layer.origins)
+        for name, value in layer.values.items():
+            if isinstance(value, Pending):
+                self.pending[name] = layer.origins[name]
+            set_dotted(tree, name, value.raw if isinstance(value, Pending) else escape(value))
+        if defaults:
+            tree["defaults"] = list(defaults)
+        self.stored += 1
+        name = f"launch_layer_{self.stored}"
+        try:
+            ConfigStore.instance().store(name=name, node=tree, package="_global_")
+        except OmegaConfBaseException as error:
+            raise self._bad_interpolation(error) from None
+        return name
+
+    def store_file(self, kind: library.Kind, path: Path, children: tuple[Path, ...] = ()) -> str:
+        if path in children:
+            raise Refusal(f"{path} includes itself through `defaults:`.", " -> ".join(map(str, (*children, path))))
+        layer = file_layer(kind, path)
+        defaults = [
+            name if name == "_self_" else self.store_file(kind, library.find(kind, name, path), (*children, path))
+            for name in dict.fromkeys([*layer.defaults, "_self_"])
+        ]
+        return self.store(layer, defaults)
+
+    def compose(self) -> Spec:
+        root = self.store(Layer(), [*self.order, "_self_"])
+        try:
+            with initialize(version_base="1.3", config_path=None):
+                tree: Any = OmegaConf.to_container(hydra_compose(config_name=root), resolve=True)
+        except (HydraException, OmegaConfBaseException) as error:
+            raise self._bad_interpolation(error) from None
+        for key in all_keys().values():
+            value = tree
+            for part in key.name.split("."):
+                value = value[part]
+            if key.name in self.pending:
+                value = key.read(value if isinstance(value, list | None) else str(value), self.pending[key.name])
+            set_dotted(tree, key.name, value)
+        return Spec.model_validate_json(json.dumps(tree))
+
+    def _bad_interpolation(self, error: Exception) -> Refusal:
+        where = self.pending.get(str(getattr(error, "full_key", "")), "the recipe")
+        return Refusal(f"{where}: {first_line(error)}", "For the plain characters ${, write \\${.")

@@ -1,0 +1,144 @@
+"""One layer of settings, from a file or the command line, checked before anything is composed."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from launcher.errors import Refusal
+from launcher.spec.keys import NULLS, SOURCES, all_keys, find_key, keys_under, read_untyped
+from launcher.spec.library import Kind
+from launcher.spec.schema import RECIPE_FORMAT, Source
+from launcher.spec.yaml_file import Entry, bare, read_mapping
+
+COMMAND_LINE = "command line"
+EITHER_OR = (
+    ("train.steps", "train.epochs"),
+    ("train.global_batch_size", "train.global_batch_tokens"),
+    ("data.path", SOURCES),
+)
+_SOURCE_KEYS = [*(f"data.{name}" for name in Source.model_fields), "eval.split"]
+# Keys that describe one source, and mean nothing for the next.
+_FOLLOWS = {
+    "data.path": _SOURCE_KEYS,
+    SOURCES: _SOURCE_KEYS,
+    "model.name": ["model.revision"],
+}
+
+
+def _as_text(value: Any) -> Any:
+    """OmegaConf takes no subclass of str."""
+    if isinstance(value, dict):
+        return {name: _as_text(item) for name, item in value.items()}
+    return [_as_text(item) for item in value] if isinstance(value, list) else str(value)
+
+
+def escape(value: Any) -> Any:
+    """Keep OmegaConf from reading `${` in a value as an interpolation."""
+    if isinstance(value, dict):
+        return {name: escape(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [escape(item) for item in value]
+    if isinstance(value, str):
+        return re.sub(r"(\\*)\$\{", lambda match: match[1] * 2 + r"\${", value)
+    return value
+
+
+@dataclass
+class Layer:
+    values: dict[str, Any] = field(default_factory=dict)
+    origins: dict[str, str] = field(default_factory=dict)
+    defaults: list[str] = field(default_factory=list)
+
+    def set(self, name: str, raw: Any, where: str, *, interpolate: bool) -> None:
+        key = find_key(name, where)
+        if name in self.values and where != COMMAND_LINE:
+            raise Refusal(f"{where}: {name} is already set at {self.origins[name]}. Keep one.")
+        self.origins[name] = where
+        if interpolate and "${" in str(raw):
+            self.values[name] = Pending(read_untyped(raw) if key.is_open else _as_text(raw))
+        elif not key.is_open:
+            self.values[name] = key.read(raw, where)
+        elif name != key.name:
+            self.values[name] = read_untyped(raw)
+        else:
+            raise Refusal(f"{where}: set these one by one, as {name}.NAME=VALUE.")
+
+    def settle(self) -> "Layer":
+        """Make this layer also undo what it replaces, so that plain merging gives the right answer."""
+        for pair in EITHER_OR:
+            chosen = [name for name in pair if self.values.get(name)]
+            if len(chosen) == 2:
+                raise Refusal(f"{self.origins[pair[1]]}: {pair[0]} and {pair[1]} say the same thing. Keep one.")
+            if chosen:
+                self.values |= {name: all_keys()[name].default for name in pair if name not in chosen}
+        for leader, followers in _FOLLOWS.items():
+            if self.values.get(leader):
+                self.values = {name: all_keys()[name].default for name in followers} | self.values
+        return self
+
+
+@dataclass(frozen=True)
+class Pending:
+    """A value with an interpolation, whose type can be checked only after composing."""
+
+    raw: Any
+
+
+def command_line_layer(arguments: Sequence[str]) -> tuple[Layer, dict[str, str]]:
+    """The overrides, and apart from them the choice of `recipe` and `hardware`."""
+    layer, files = Layer(), {}
+    for argument in arguments:
+        name, equals, raw = argument.partition("=")
+        name = name.lstrip("+")
+        if name.startswith("-") or not equals:
+            if name.lstrip("-") not in ("recipe", "hardware") and (equals or name.startswith("--")):
+                name = find_key(name.lstrip("-").replace("-", "_"), COMMAND_LINE).name
+            example = f"{name.lstrip('-')}={raw or 'VALUE'}" if argument.startswith("--") else "recipe=quickstart"
+            raise Refusal(f"{argument!r} is not KEY=VALUE.", f"Write settings like {example}.")
+        if name in ("recipe", "hardware"):
+            files[name] = raw
+        else:
+            quoted = len(raw) > 1 and raw[0] == raw[-1] and raw[0] in "'\"" and raw[0] not in raw[1:-1]
+            layer.set(
+                name,
+                raw[1:-1] if quoted and not find_key(name, COMMAND_LINE).is_open else raw,
+                COMMAND_LINE,
+                interpolate=False,
+            )
+    return layer.settle(), files
+
+
+def _flatten(mapping: dict[str, Entry], prefix: str) -> Iterator[tuple[str, Entry]]:
+    for name, entry in mapping.items():
+        dotted = prefix + name
+        key = all_keys().get(dotted)
+        holds_keys = bool(keys_under(dotted)) or (key is not None and key.is_open)
+        if holds_keys and isinstance(entry.value, dict):
+            yield from _flatten(entry.value, dotted + ".")
+        elif not (holds_keys and entry.value in NULLS):
+            yield dotted, entry
+
+
+def file_layer(kind: Kind, path: Path) -> Layer:
+    mapping = read_mapping(path)
+    layer = Layer()
+    if (version := mapping.pop("format", None)) and version.value != str(RECIPE_FORMAT):
+        raise Refusal(f"{path} has format {version.value}, and this version reads {RECIPE_FORMAT}. Upgrade launch.")
+    if defaults := mapping.pop("defaults", None):
+        if not isinstance(defaults.value, list) or not all(isinstance(name, str) for name in defaults.value):
+            raise Refusal(
+                f"{path}, line {defaults.line}: defaults takes a list of {kind} names, as in `defaults: [NAME]`."
+            )
+        layer.defaults = [str(name) for name in defaults.value]
+    wrapped = kind == "recipe" or all(name.partition(".")[0] == "hardware" for name in mapping)
+    for name, entry in _flatten(mapping, "" if wrapped else "hardware."):
+        where = f"{path}, line {entry.line}"
+        if kind == "recipe" and name.partition(".")[0] == "hardware":
+            raise Refusal(
+                f"{where}: a recipe says nothing of hardware, so that it runs anywhere.",
+                "Put this in ./conf/hardware/NAME.yaml and pass hardware=NAME, or set it on the command line.",
+            )
+        layer.set(name, bare(entry.value), where, interpolate=True)
+    return layer.settle()

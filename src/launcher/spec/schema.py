@@ -1,0 +1,291 @@
+"""Every key that a user can set. `docs/keys.md` is generated from the docstrings here."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from launcher.spec.quantities import Expects, Interval, Time, Warmup
+
+RECIPE_FORMAT = 1
+
+Auto = Literal["auto"]
+Method = Literal["full", "lora", "qlora", "lora_int8"]
+Strategy = Literal["single", "ddp", "fsdp", "hsdp", "zero1", "zero2", "zero3"]
+Precision = Literal["fp32", "bf16", "fp16", "bf16_pure"]
+Offload = Literal["none", "optimizer", "all"]
+DeviceType = Literal["cuda", "cpu"]
+
+Text = Annotated[str, Field(min_length=1), Expects("text")]
+Count = Annotated[int, Field(ge=1, le=10**12), Expects("a whole number, 1 or more")]
+Index = Annotated[int, Field(ge=0, lt=2**32), Expects("a whole number, 0 or more")]
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), Expects("a number above 0")]
+NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False), Expects("a number, 0 or more")]
+RoleName = Annotated[
+    str, Field(pattern=r"^.+: *(system|user|assistant|tool)$"), Expects("NAME:ROLE (system, user, assistant or tool)")
+]
+Share = Annotated[float, Field(ge=0, lt=1), Expects("a number from 0 to below 1")]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, strict=True, use_attribute_docstrings=True, defer_build=True)
+
+
+class Model(Section):
+    name: Text | None = None
+    """Hub id or local folder of a causal language model."""
+    revision: Text | None = None
+    """Hub branch, tag or commit. The run's `recipe.yaml` pins the commit."""
+    adapter: Text | None = None
+    """A LoRA adapter to start from: a run folder, an adapter folder or a hub id. Its own `lora.*` settings apply."""
+    chat_template: Text | None = None
+    """In place of the tokenizer's template: `chatml`, `plain`, a Jinja file, Jinja text, or `none`."""
+    template_args: dict[str, Any] = Field(default_factory=dict)
+    """Variables for the chat template, set as `model.template_args.NAME`."""
+    add_tokens: tuple[Text, ...] = ()
+    """Special tokens to add. The embeddings and output head are then trained too."""
+    eos_token: Text | None = None
+    """The token that ends a response, in place of the tokenizer's."""
+    dropout: bool = False
+    """Keep the dropout that the model's config asks for. The result then depends on the hardware."""
+    router_loss: bool = False
+    """Add a mixture of experts' balancing loss. The result then depends on the micro-batch size."""
+    trust_remote_code: bool = False
+    """Run Python code that comes with the model."""
+
+
+class Lora(Section):
+    r: Count = 16
+    """Rank."""
+    alpha: Positive = 32.0
+    """The update is scaled by alpha / r."""
+    dropout: Share = 0.0
+    """Dropout on the adapters' input. Above 0, the result depends on the hardware."""
+    targets: tuple[Text, ...] = ("all-linear",)
+    """Names of the linear layers to adapt. `all-linear` is all of them but the output head."""
+    dora: bool = False
+    """Train a magnitude for each output too (DoRA)."""
+    also_train: tuple[Text, ...] = ()
+    """Modules to train in full beside the adapters, such as `embed_tokens,lm_head`."""
+
+
+class TaskChoice(Section):
+    target: Text | None = None
+    """`file.py:Class` or `module:Class`: a `Task` with its own model, examples and loss."""
+    args: dict[str, Any] = Field(default_factory=dict)
+    """Keyword arguments for that class, set as `task.args.NAME`."""
+
+
+class Source(Section):
+    path: Text | None = None
+    """File, folder, glob or hub id. A new path drops the config, split and fields inherited with the old one."""
+    config: Text | None = None
+    """Configuration of a hub data set."""
+    split: Text | None = None
+    """Split of a hub data set or folder, such as `train[:20%]`. By default `train`."""
+    prompt_field: Text | None = None
+    """Field that holds the prompt. The format is detected unless fields are named."""
+    response_field: Text | None = None
+    """Field that holds the response."""
+    chosen_field: Text | None = None
+    """Field that holds the preferred response."""
+    rejected_field: Text | None = None
+    """Field that holds the other response."""
+    text_field: Text | None = None
+    """Field that holds plain text."""
+    messages_field: Text | None = None
+    """Field that holds a list of chat messages."""
+    role_field: Text | None = None
+    """Field of a message that says who speaks."""
+    content_field: Text | None = None
+    """Field of a message that holds its text."""
+    roles: tuple[RoleName, ...] = ()
+    """Other names for the roles, such as `customer:user,agent:assistant`."""
+
+
+class WeightedSource(Source):
+    weight: Positive | None = None
+    """This source's share of each epoch's examples, relative to the others'."""
+
+
+class Data(Source):
+    sources: Annotated[tuple[WeightedSource, ...], Expects("a list of mappings")] = ()
+    """Several sources in place of `data.path`. Each takes the keys above, and a `weight`: its share of an epoch."""
+    max_length: Annotated[int, Field(ge=2, le=2**24), Expects("a whole number, 2 or more")] = 1024
+    """Most tokens in an example. Longer text is split into windows; longer dialogues are cut, and counted."""
+    limit: Count | None = None
+    """Read only this many rows of each source."""
+    train_on: Literal["responses", "all"] = "responses"
+    """Which tokens of a dialogue carry loss. Plain text is always trained in full."""
+
+    @property
+    def entries(self) -> tuple[WeightedSource, ...]:
+        if self.path is None:
+            return self.sources
+        return (WeightedSource(**{name: getattr(self, name) for name in Source.model_fields}),)
+
+
+class Kl(Section):
+    beta: NonNegative = 0.0
+    """Weight of a penalty on each target token's KL divergence from the reference; 0 is none."""
+
+
+class Dpo(Section):
+    beta: Positive = 0.1
+    """How strongly DPO holds the model to the reference."""
+
+
+class Eval(Section):
+    path: Text | None = None
+    """Evaluation data of its own, read with the same field names."""
+    split: Text | None = None
+    """Split to evaluate on, of `eval.path` or else of `data.path`."""
+    size: Auto | Index | Share = "auto"
+    """Examples, or a share of them, to evaluate on; 0 is none. `auto` holds out 5%, at most 256."""
+    every: Interval = "1epoch"
+    """How often to evaluate, besides before the first step and after the last."""
+
+
+class Train(Section):
+    global_batch_size: Count | None = None
+    """Examples in one optimizer step over all devices. 8 if neither batch key is set."""
+    global_batch_tokens: Count | None = None
+    """About this many tokens in one optimizer step over all devices."""
+    steps: Count | None = None
+    """Optimizer steps."""
+    epochs: Positive | None = None
+    """Passes over the data. 1 if neither this nor `train.steps` is set."""
+    lr: Positive | None = None
+    """Peak learning rate. By default 2e-5 for `method=full` and 2e-4 for adapters."""
+    schedule: Literal["cosine", "linear", "constant"] = "cosine"
+    """How the learning rate falls to 0 after the warm-up."""
+    warmup: Warmup = "0"
+    """Linear rise to the peak learning rate."""
+    decay_steps: Count | None = None
+    """Step by which the schedule ends. By default the last step."""
+    clip: NonNegative = 1.0
+    """Largest gradient norm; 0 turns clipping off."""
+    weight_decay: NonNegative = 0.0
+    """Decoupled weight decay, on matrices but not on biases or norms."""
+    betas: Annotated[tuple[Share, Share], Expects("two numbers from 0 to below 1")] = (0.9, 0.999)
+    """AdamW's decay rates."""
+    seed: Index = 0
+    """Decides the data order, the held-out examples and new weights."""
+    shuffle: bool = True
+    """Draw a new order each epoch, rather than keep the file's."""
+    optimizer: Literal["adamw", "adamw_8bit", "paged_adamw_8bit"] = "adamw"
+    """The 8-bit ones are bitsandbytes'."""
+
+
+class Checkpoint(Section):
+    every: Interval = "30min"
+    """How often to save, besides on a stop and after the last step."""
+    keep: Count = 2
+    """How many of the newest checkpoints stay."""
+    keep_best: bool = False
+    """Also save and keep the checkpoint with the lowest evaluation loss."""
+
+
+class Memory(Section):
+    activation_checkpointing: Auto | bool = "auto"
+    """Recompute each block in the backward pass. `auto`: only where needed to fit."""
+    chunked_loss: Auto | bool = "auto"
+    """Compute the loss a few target tokens at a time. `auto`: wherever it equals the model's own."""
+    packing: Auto | bool = "auto"
+    """Join examples without padding. `auto`: wherever that equals running each alone."""
+    micro_batch_tokens: Auto | Count = "auto"
+    """Most tokens in one forward pass on one device. A longer example goes alone."""
+    must_fit: bool = True
+    """`false` launches a plan that is predicted not to fit."""
+
+
+class Speed(Section):
+    flash_attention: bool = True
+    """Use torch's variable-length flash kernel on cards that have it, once it matches the plain path at start-up."""
+    tf32: bool = True
+    """Let fp32 matrix products use TF32 on cards that have it."""
+    compile: bool = False
+    """Compile each block with `torch.compile`."""
+
+
+class Hardware(Section):
+    nodes: Count = 1
+    """Machines."""
+    devices_per_node: Auto | Count = "auto"
+    """GPUs, or CPU processes, on each machine. `auto`: every visible GPU, or one CPU process."""
+    device_type: Auto | DeviceType = "auto"
+    """`auto`: CUDA if the machine has NVIDIA cards."""
+    gpu_model: tuple[Text, ...] = ()
+    """Card to plan for when it is not at hand, such as `a100_80gb`; one for each GPU if they differ."""
+    gpu_ids: tuple[Index, ...] = ()
+    """Which cards to use, numbered as `nvidia-smi` does."""
+    gpu_used_gib: tuple[NonNegative, ...] = ()
+    """Memory that a display or other programs take on each card of `gpu_model`. Cards at hand are measured."""
+    speeds: tuple[Positive, ...] = ()
+    """Relative speed of each device on a node, which sets its share of a step. By default from the catalogue."""
+    host_ram_gib: Positive | None = None
+    """RAM of one machine. On the machine itself, the lower of this and what is free counts."""
+    cache_dir: Text = "~/.cache/launch"
+    """Where token caches go."""
+    runs_dir: Text = "runs"
+    """Where new run folders go."""
+    network_interface: Text | None = None
+    """The interface that nodes talk over, such as `ib0`. By default NCCL's choice, and the route to the head node."""
+    env: dict[str, Any] = Field(default_factory=dict)
+    """Environment variables for the workers, set as `hardware.env.NAME`, such as `NCCL_IB_HCA`."""
+    start_timeout: Time = "5min"
+    """How long ranks wait for each other at start-up."""
+    hang_timeout: Time = "10min"
+    """How long a rank may make no progress before the run is stopped. Loading and saving get six times this."""
+
+
+class Spec(Section):
+    output_dir: Text | None = None
+    """The run folder. By default a new one under `hardware.runs_dir`."""
+    method: Method = "lora"
+    """`qlora` holds the frozen weights in NF4, `lora_int8` in 8 bits. With `task.target`, the default is `full`."""
+    objective: Literal["sft", "dpo"] = "sft"
+    """Next-token loss on responses, or direct preference optimisation on chosen and rejected ones."""
+    reference: Text | None = None
+    """The frozen model for DPO and the KL penalty. By default the weights that this run starts from."""
+    strategy: Auto | Strategy = "auto"
+    """How devices share the model. `auto`: the fastest that fits."""
+    precision: Auto | Precision = "auto"
+    """`bf16` and `fp16` keep fp32 masters of what is trained; `bf16_pure` does not, and `auto` never picks it."""
+    offload: Auto | Offload = "auto"
+    """What is kept in host RAM: the optimizer (ZeRO), or the weights too (ZeRO-3, FSDP, HSDP)."""
+    model: Model = Field(default_factory=Model)
+    lora: Lora = Field(default_factory=Lora)
+    kl: Kl = Field(default_factory=Kl)
+    dpo: Dpo = Field(default_factory=Dpo)
+    task: TaskChoice = Field(default_factory=TaskChoice)
+    data: Data = Field(default_factory=Data)
+    eval: Eval = Field(default_factory=Eval)
+    train: Train = Field(default_factory=Train)
+    checkpoint: Checkpoint = Field(default_factory=Checkpoint)
+    memory: Memory = Field(default_factory=Memory)
+    speed: Speed = Field(default_factory=Speed)
+    hardware: Hardware = Field(default_factory=Hardware)
+
+    @property
+    def needs_reference(self) -> bool:
+        return self.objective == "dpo" or self.kl.beta > 0
+
+    def get(self, key: str) -> Any:
+        value: Any = self
+        for part in key.split("."):
+            value = getattr(value, part)
+        return value
+
+    def replace(self, changes: dict[str, Any]) -> "Spec":
+        """A validated copy with some dotted keys changed."""
+        tree = self.model_dump()
+        for key, value in changes.items():
+            set_dotted(tree, key, value)
+        return Spec.model_validate(tree)
+
+
+def set_dotted(tree: dict[str, Any], key: str, value: Any) -> None:
+    *parents, leaf = key.split(".")
+    for parent in parents:
+        tree = tree.setdefault(parent, {})
+    tree[leaf] = value

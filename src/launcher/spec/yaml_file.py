@@ -1,0 +1,82 @@
+"""YAML read without YAML's guesses: `12:00:00` and `no` stay text until a key's type says what they are."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from launcher.decoding import open_text
+from launcher.errors import Refusal, first_line
+
+LARGEST_FILE = 2**18
+_MOST_VALUES = 10_000  # aliases can make a small file expand without bound
+
+
+class Quoted(str):
+    """A scalar that was written in quotes, and so is never null or a number under an open key."""
+
+
+@dataclass(frozen=True)
+class Entry:
+    value: Any
+    line: int
+
+
+def read_mapping(path: Path) -> dict[str, Entry]:
+    """The file's top-level mapping. Nested mappings are dicts of entries too; lists hold bare values."""
+    try:
+        with open_text(path) as file:
+            text = file.read(LARGEST_FILE + 1)
+        if len(text) > LARGEST_FILE:
+            raise Refusal(f"{path} is over {LARGEST_FILE // 1024} KiB, too large for a recipe or hardware file.")
+        root = yaml.compose(text, Loader=yaml.BaseLoader)
+        mapping = {} if root is None else _Converter(path).convert(root)
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise Refusal(
+            f"{path}, line {line}: not valid YAML: {error.problem}.",
+            "Indent with spaces, put a space after each colon, and quote values that hold `: ` or start with a symbol.",
+        ) from None
+    except (OSError, UnicodeError, yaml.YAMLError, RecursionError) as error:
+        raise Refusal(f"cannot read {path}: {first_line(error)}.") from None
+    if not isinstance(mapping, dict):
+        raise Refusal(f"{path} must hold lines of `key: value`, with a space after each colon.")
+    return mapping
+
+
+def read_text(text: str, where: str) -> Any:
+    """A YAML value typed on the command line."""
+    try:
+        return bare(_Converter(where).convert(yaml.compose(text, Loader=yaml.BaseLoader)))
+    except (yaml.YAMLError, RecursionError):
+        raise Refusal(f"{where}: {text!r} is not valid YAML or JSON.") from None
+
+
+def bare(value: Any) -> Any:
+    """A value without its line numbers."""
+    return {name: bare(entry.value) for name, entry in value.items()} if isinstance(value, dict) else value
+
+
+class _Converter:
+    def __init__(self, path: Path | str) -> None:
+        self.path = path
+        self.values = 0
+
+    def convert(self, node: yaml.Node) -> Any:
+        self.values += 1
+        if self.values > _MOST_VALUES:
+            raise Refusal(f"{self.path} expands to more than {_MOST_VALUES:,} values.")
+        if isinstance(node, yaml.ScalarNode):
+            return Quoted(node.value) if node.style else node.value
+        if isinstance(node, yaml.SequenceNode):
+            return [bare(self.convert(item)) for item in node.value]
+        mapping: dict[str, Entry] = {}
+        for key, value in node.value:
+            name, line = str(self.convert(key)), key.start_mark.line + 1
+            if name in mapping:
+                raise Refusal(
+                    f"{self.path}, line {line}: {name} is already set on line {mapping[name].line}. Keep one."
+                )
+            mapping[name] = Entry(self.convert(value), line)
+        return mapping

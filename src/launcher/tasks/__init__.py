@@ -1,0 +1,1 @@
+"""The public Task protocol and the built-in tasks."""

@@ -1,0 +1,123 @@
+"""The built-in task: fine-tuning a causal language model."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from launcher.data.corpus import Corpus
+from launcher.data.encode import Example, Tokens
+from launcher.errors import Refusal
+from launcher.models import hub
+from launcher.models.config import for_training, read_config
+from launcher.models.load import grow_vocabulary, load_mapped
+from launcher.spec.schema import Spec
+from launcher.tasks.attention import varlen_fault
+from launcher.tasks.language_model import Batch, LanguageModel, collate
+from launcher.tasks.protocol import Split, Task
+
+Loader = Callable[[str, str | None], Any]
+"""From a model's name and revision to the model."""
+
+
+def mapped_loader(spec: Spec, dtype: torch.dtype) -> Loader:
+    def load(name: str, revision: str | None) -> Any:
+        folder, trusted = hub.snapshot(name, revision, weights=True), spec.model.trust_remote_code
+        return load_mapped(folder, for_training(read_config(folder, trusted), spec.model), dtype, trusted)
+
+    return load
+
+
+def copies_reference(spec: Spec) -> bool:
+    """Whether the reference is a second model, rather than the same frozen weights under another adapter."""
+    return spec.needs_reference and bool(spec.reference or spec.method == "full" or spec.lora.also_train)
+
+
+def build_language_model(
+    spec: Spec, load: Loader, vocabulary: int, packed: bool, chunked: bool, weights: bool
+) -> LanguageModel:
+    """With `weights` off, the starting adapter's values are not read: the planner needs only shapes."""
+    from launcher.models import adapter_files, adapters
+
+    def starting_point(with_adapters: bool, with_reference: bool) -> Any:
+        model = load(spec.model.name or "", spec.model.revision)
+        grow_vocabulary(model, vocabulary)
+        if with_adapters:
+            adapters.add_adapters(model, spec.lora, with_reference)
+            if spec.model.adapter and weights:
+                slots = [adapters.TRAINED, adapters.REFERENCE][: 1 + with_reference]
+                adapter_files.load_adapter(model, spec.model.adapter, slots)
+        else:
+            reached = set(adapters.language_modules(model).values())
+            for module in model.modules():
+                for parameter in module.parameters(recurse=False):
+                    parameter.requires_grad_(module in reached and parameter.is_floating_point())
+        return model
+
+    shares_base = spec.needs_reference and not copies_reference(spec)
+    policy = starting_point(spec.method != "full", with_reference=shares_base and bool(spec.model.adapter))
+    reference = None
+    if copies_reference(spec):
+        reference = load(spec.reference, None) if spec.reference else starting_point(bool(spec.model.adapter), False)
+        grow_vocabulary(reference.requires_grad_(False), vocabulary)
+        own, other = (each.get_input_embeddings().weight.shape[0] for each in (policy, reference))
+        if own != other:
+            raise Refusal(f"the reference has {other:,} tokens and the model {own:,}.", "They must share a tokenizer.")
+        reference.requires_grad_(False)
+    model = LanguageModel(policy, reference, packed, chunked, spec.model.router_loss)
+    model.adapted = adapters.lora_layers(policy)
+    return model
+
+
+def language_loss(spec: Spec, model: LanguageModel, batch: Batch) -> dict[str, Tensor]:
+    if spec.objective == "dpo":
+        return model.preference_loss(batch, spec.dpo.beta)
+    return model.next_token_loss(batch, spec.kl.beta)
+
+
+class CausalLM(Task):
+    def __init__(self, spec: Spec, corpus: Corpus, dtype: torch.dtype, packed: bool, chunked: bool, flash: bool) -> None:
+        self.spec, self.corpus, self.dtype, self.chunked = spec, corpus, dtype, chunked
+        self.pads, self.flash = not packed, flash
+
+    def build_model(self) -> nn.Module:
+        load = mapped_loader(self.spec, self.dtype)
+        return build_language_model(self.spec, load, self.corpus.vocabulary, not self.pads, self.chunked, weights=True)
+
+    def on_device(self, model: LanguageModel, device: torch.device) -> str | None:
+        """Switch the variable-length kernel on, if it is planned and proves right on this device."""
+        if not self.flash:
+            return None
+        text = model.policy.config.get_text_config()
+        fault = varlen_fault(device, self.dtype, getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads)
+        model.varlen = fault is None
+        return fault and f"Attention runs one example at a time, because the flash kernel failed its check: {fault}."
+
+    def examples(self, split: Split) -> Sequence[Example]:
+        return self.corpus.train if split == "train" else self.corpus.eval
+
+    def sizes(self, split: Split) -> Any:
+        return (self.corpus.train if split == "train" else self.corpus.eval).sizes()
+
+    def costs(self, split: Split) -> Any:
+        return (self.corpus.train if split == "train" else self.corpus.eval).sizes(padded=self.pads)
+
+    def filler(self) -> Example:
+        return tuple(Tokens(sequence.ids[:2], np.array([False, True])) for sequence in self.corpus.train[0])
+
+    def mixture(self) -> Sequence[tuple[int, float]]:
+        return self.corpus.mixture
+
+    def fingerprint(self) -> str:
+        return self.corpus.fingerprint()
+
+    def collate(self, examples: list[Example]) -> Batch:
+        return collate([sequence for example in examples for sequence in example], packed=not self.pads)
+
+    def count(self, batch: Batch) -> int:
+        return len(batch["lengths"]) // 2 if self.spec.objective == "dpo" else len(batch["targets"])
+
+    def loss(self, model: LanguageModel, batch: Batch) -> dict[str, Tensor]:
+        return language_loss(self.spec, model, batch)

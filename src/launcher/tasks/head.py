@@ -1,0 +1,183 @@
+"""The output head and the loss in one, a chunk of target tokens at a time, so that the full logits never exist."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+_CHUNK_LOGITS = 2**25  # 128 MiB in fp32
+_FEWEST_ROWS = 256  # below this, reading the weight takes longer than multiplying by it
+
+
+@dataclass(frozen=True)
+class Projection:
+    """A model's hidden states at the target positions, and how they become logits."""
+
+    hidden: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    scale: float
+    cap: float | None
+
+    def log_probabilities(self, rows: slice) -> tuple[Tensor, Tensor | None]:
+        """Also the slope of the soft cap, where there is one."""
+        logits = functional.linear(self.hidden[rows], self.weight, self.bias).float()
+        if self.scale != 1:
+            logits.mul_(self.scale)
+        slope = None
+        if self.cap:
+            slope = logits.div_(self.cap).tanh_().square().neg_().add_(1)
+            logits.mul_(self.cap)
+        return logits.log_softmax(dim=-1), slope
+
+    def detached(self, dtype: torch.dtype) -> "Projection":
+        hidden, weight = self.hidden.detach().to(dtype), self.weight.detach().to(dtype)
+        return Projection(
+            hidden, weight, None if self.bias is None else self.bias.detach().to(dtype), self.scale, self.cap
+        )
+
+
+@dataclass(frozen=True)
+class _Job:
+    policy: Projection
+    targets: Tensor
+    reference: Projection | None
+    beta: float
+    dtype: torch.dtype
+
+    def run(self, wanted: tuple[bool, ...], token_weights: Tensor | None) -> tuple[Tensor, Tensor, list[Tensor | None]]:
+        """Each token's cross-entropy and KL, and the wanted gradients of Σ weight · (cross-entropy + beta · KL)."""
+        policy = self.policy.detached(self.dtype)
+        reference = self.reference and self.reference.detached(self.dtype)
+        inputs = (policy.hidden, policy.weight, policy.bias)
+        grads = [
+            torch.zeros_like(each) if want and each is not None else None
+            for each, want in zip(inputs, wanted, strict=True)
+        ]
+        entropies, divergences = (torch.zeros_like(self.targets, dtype=torch.float32) for _ in range(2))
+        step = max(_FEWEST_ROWS, _CHUNK_LOGITS // policy.weight.shape[0])
+        with torch.autocast(self.targets.device.type, enabled=False):
+            for start in range(0, len(self.targets), step):
+                rows = slice(start, start + step)
+                slopes = self._chunk(policy, reference, rows, entropies, divergences, any(wanted))
+                if slopes is not None:
+                    slopes = (slopes if token_weights is None else slopes.mul_(token_weights[rows, None])).to(
+                        self.dtype
+                    )
+                    _accumulate(grads, slopes, policy, rows)
+                del slopes
+        return entropies, divergences, grads
+
+    def _chunk(
+        self,
+        policy: Projection,
+        reference: Projection | None,
+        rows: slice,
+        entropies: Tensor,
+        divergences: Tensor,
+        backward: bool,
+    ) -> Tensor | None:
+        """Fill in these rows' losses, and return the loss's slope in each logit."""
+        targets = self.targets[rows, None]
+        logs, cap_slope = policy.log_probabilities(rows)
+        entropies[rows] = -logs.gather(1, targets)[:, 0]
+        if reference:
+            ratios = reference.log_probabilities(rows)[0].neg_().add_(logs)
+            slopes = logs.exp_()
+            divergences[rows] = (slopes * ratios).sum(dim=1)
+            slopes.mul_(ratios.sub_(divergences[rows, None]).mul_(self.beta).add_(1))
+        elif backward:
+            slopes = logs.exp_()
+        if not backward:
+            return None
+        slopes.scatter_add_(1, targets, torch.full_like(targets, -1, dtype=slopes.dtype))
+        if cap_slope is not None:
+            slopes.mul_(cap_slope)
+        return slopes if policy.scale == 1 else slopes.mul_(policy.scale)
+
+
+def _accumulate(grads: list[Tensor | None], slopes: Tensor, policy: Projection, rows: slice) -> None:
+    hidden, weight, bias = grads
+    if hidden is not None:
+        torch.mm(slopes, policy.weight, out=hidden[rows])
+    if weight is not None:
+        weight.addmm_(slopes.T, policy.hidden[rows])
+    if bias is not None:
+        bias += slopes.sum(dim=0)
+
+
+class _SummedLoss(torch.autograd.Function):
+    """A sum's gradient is known up to one factor, so it is taken while each chunk's logits are at hand."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, job: _Job) -> tuple[Tensor, Tensor]:
+        entropies, divergences, ctx.grads = job.run(ctx.needs_input_grad[:3], None)
+        ctx.dtypes = (hidden.dtype, weight.dtype, weight.dtype)
+        divergence = divergences.sum()
+        ctx.mark_non_differentiable(divergence)
+        return entropies.sum() + job.beta * divergence, divergence
+
+    @staticmethod
+    def backward(ctx: Any, *factors: Tensor) -> tuple[Tensor | None, ...]:
+        grads, ctx.grads = ctx.grads, None
+        scaled = [
+            grad if grad is None else grad.to(dtype).mul_(factors[0])
+            for grad, dtype in zip(grads, ctx.dtypes, strict=True)
+        ]
+        return (*scaled, None)
+
+
+class _TokenLosses(torch.autograd.Function):
+    """Each token's weight is known only in the backward pass, so the logits are made again there."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, job: _Job) -> Tensor:
+        ctx.job = job
+        return job.run((False,) * 3, None)[0]
+
+    @staticmethod
+    def backward(ctx: Any, *weights: Tensor) -> tuple[Tensor | None, ...]:
+        job, ctx.job = ctx.job, None
+        return (*job.run(ctx.needs_input_grad[:3], weights[0])[2], None)
+
+
+def logit_transform(config: Any) -> tuple[float, float | None]:
+    """The scale and soft cap that a model applies after its head. The probe checks that there is nothing else."""
+    text = config.get_text_config()
+    scale = (getattr(text, "logit_scale", None) or 1.0) / (getattr(text, "logits_scaling", None) or 1.0)
+    return scale, getattr(text, "final_logit_softcapping", None)
+
+
+class ChunkedHead(nn.Module):
+    """Owns the heads' weights and is called once a pass, so that sharded strategies gather them equally often."""
+
+    def __init__(self, policy: Any, reference: Any | None) -> None:
+        super().__init__()
+        reference = policy if reference is None else reference
+        self.weight, self.bias = policy.get_output_embeddings().weight, policy.get_output_embeddings().bias
+        self.reference_weight = reference.get_output_embeddings().weight
+        self.reference_bias = reference.get_output_embeddings().bias
+        self.transform, self.reference_transform = logit_transform(policy.config), logit_transform(reference.config)
+
+    def forward(
+        self, hidden: Tensor, reference_hidden: Tensor | None, targets: Tensor, beta: float, per_token: bool
+    ) -> tuple[Tensor, Tensor]:
+        """The summed loss and summed KL; or with `per_token`, each token's cross-entropy under both models."""
+        device = hidden.device.type
+        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else self.weight.dtype
+        policy = Projection(hidden, self.weight, self.bias, *self.transform)
+        reference = None
+        if reference_hidden is not None:
+            reference = Projection(
+                reference_hidden, self.reference_weight, self.reference_bias, *self.reference_transform
+            )
+        if per_token and reference:
+            frozen = _Job(reference, targets, None, 0.0, dtype).run((False,) * 3, None)[0]
+            return _TokenLosses.apply(hidden, self.weight, self.bias, _Job(policy, targets, None, 0.0, dtype)), frozen
+        job = _Job(policy, targets, reference, beta, dtype)
+        if torch.is_grad_enabled():
+            return _SummedLoss.apply(hidden, self.weight, self.bias, job)
+        entropies, divergences, _ = job.run((False,) * 3, None)
+        return entropies.sum() + beta * divergences.sum(), divergences.sum()

@@ -1,0 +1,119 @@
+"""A causal language model with its reference and losses, and the batches that it takes."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from launcher.data.encode import Tokens
+from launcher.tasks.attention import PACKED, Segments
+from launcher.tasks.head import ChunkedHead
+
+Batch = dict[str, Any]
+
+
+def collate(sequences: Sequence[Tokens], packed: bool) -> Batch:
+    """`positions` are the places, counted over the flattened batch, whose next token is in `targets`."""
+    lengths = [len(sequence.ids) for sequence in sequences]
+    width = max(lengths)
+
+    def joined(arrays: Sequence[Any]) -> Any:
+        return np.concatenate([array if packed else np.pad(array, (0, width - len(array))) for array in arrays])
+
+    ids = joined([sequence.ids for sequence in sequences]).astype(np.int64)
+    trained = np.flatnonzero(joined([sequence.trained for sequence in sequences]))
+    inputs = {"input_ids": ids.reshape((1, -1) if packed else (-1, width))}
+    if packed:
+        inputs["position_ids"] = joined([np.arange(length) for length in lengths])[None]
+    else:
+        inputs["attention_mask"] = (np.arange(width) < np.array(lengths)[:, None]).astype(np.int64)
+    return {
+        "inputs": {name: torch.tensor(array) for name, array in inputs.items()},
+        "positions": torch.tensor(trained - 1),
+        "targets": torch.tensor(ids[trained]),
+        "lengths": lengths,
+        "target_counts": [int(sequence.trained.sum()) for sequence in sequences],
+    }
+
+
+class LanguageModel(nn.Module):
+    def __init__(
+        self, policy: Any, reference: Any | None, packed: bool, chunked: bool, router_loss: bool = False
+    ) -> None:
+        """Without a `reference`, the policy under its starting adapter serves as one."""
+        super().__init__()
+        self.policy, self.reference = policy, reference
+        self.head = ChunkedHead(policy, reference) if chunked else None
+        self.packed, self.router_loss = packed, router_loss
+        self.varlen = False
+        self.adapted: list[Any] = []
+        for model in (policy, reference):
+            text = model and model.config.get_text_config()
+            if text and (packed or getattr(text, "attn_logit_softcapping", None)):
+                text._attn_implementation = PACKED if packed else "eager"  # SDPA has no soft cap
+
+    def train(self, mode: bool = True) -> "LanguageModel":
+        super().train(mode)
+        if self.reference is not None:
+            self.reference.eval()
+        return self
+
+    def features(self, model: Any, batch: Batch) -> tuple[Tensor, Tensor | None]:
+        """Hidden states at the target positions, or the logits there on the plain path; and the router's loss."""
+        inputs = {**batch["inputs"], "use_cache": False}
+        if self.packed:
+            inputs["segments"] = Segments(batch["lengths"], self.varlen, batch["targets"].device)
+        if self.router_loss:
+            inputs["output_router_logits"] = True
+        outputs = model(**inputs) if self.head is None else model.base_model(**inputs)
+        features = outputs.logits if self.head is None else outputs[0]
+        return features.flatten(0, 1).index_select(0, batch["positions"]), getattr(outputs, "aux_loss", None)
+
+    @contextmanager
+    def _frozen(self) -> Iterator[Any]:
+        if self.reference is not None:
+            yield self.reference
+            return
+        from launcher.models.adapters import as_reference
+
+        training = self.policy.training
+        with as_reference(self.adapted):
+            yield self.policy.eval()
+        self.policy.train(training)
+
+    def _reference_features(self, batch: Batch) -> Tensor:
+        with torch.no_grad(), self._frozen() as model:
+            return self.features(model, batch)[0]
+
+    def next_token_loss(self, batch: Batch, kl_beta: float) -> dict[str, Tensor]:
+        reference = self._reference_features(batch) if kl_beta else None
+        features, balance = self.features(self.policy, batch)
+        if self.head is not None:
+            loss, divergence = self.head(features, reference, batch["targets"], kl_beta, False)
+        else:
+            logs = features.log_softmax(dim=-1, dtype=torch.float32)
+            loss = divergence = functional.nll_loss(logs, batch["targets"], reduction="sum")
+            if reference is not None:
+                divergence = (logs.exp() * (logs - reference.log_softmax(dim=-1, dtype=torch.float32))).sum()
+                loss = loss + kl_beta * divergence
+        if self.router_loss and balance is not None:
+            loss = loss + self.policy.config.get_text_config().router_aux_loss_coef * balance * len(batch["targets"])
+        return {"loss": loss, "kl": divergence} if kl_beta else {"loss": loss}
+
+    def preference_loss(self, batch: Batch, beta: float) -> dict[str, Tensor]:
+        """DPO, on sequences that alternate chosen and rejected."""
+        reference, targets = self._reference_features(batch), batch["targets"]
+        features, _ = self.features(self.policy, batch)
+        if self.head is not None:
+            own, frozen = self.head(features, reference, targets, 0.0, True)
+        else:
+            own, frozen = (
+                functional.cross_entropy(each.float(), targets, reduction="none") for each in (features, reference)
+            )
+        rewards = beta * torch.stack([part.sum() for part in (frozen - own).split(batch["target_counts"])])
+        margins = rewards[0::2] - rewards[1::2]
+        return {"loss": -functional.logsigmoid(margins).sum(), "margin": margins.sum(), "accuracy": (margins > 0).sum()}

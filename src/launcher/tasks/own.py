@@ -1,0 +1,90 @@
+"""Loading a user's own Task."""
+
+import importlib
+import importlib.util
+import sys
+import sysconfig
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from torch import nn
+
+from launcher.data.corpus import eval_count
+from launcher.errors import Refusal, first_line
+from launcher.spec.schema import Spec
+from launcher.tasks.protocol import Task
+
+
+def load_task(spec: Spec) -> Task:
+    source, _, name = (spec.task.target or "").rpartition(":")
+    if not source or not name.isidentifier():
+        raise Refusal(f"task.target={spec.task.target} names no class.", "Write it as file.py:Class or module:Class.")
+    is_file = source.endswith(".py")
+    if is_file and not Path(source).is_file():
+        raise Refusal(f"task.target names {source}, and there is no such file.")
+    folder = str(Path(source).parent if is_file else Path.cwd())
+    if folder not in sys.path:
+        sys.path.insert(0, folder)  # so that the file can import its neighbours
+    with users_errors("be created with these task.args"):
+        module = _import_file(Path(source)) if is_file else importlib.import_module(source)
+        kind = getattr(module, name, None)
+        if not (isinstance(kind, type) and issubclass(kind, Task)):
+            raise Refusal(f"{source} has no class {name} that derives from launcher.Task.")
+        return kind(**spec.task.args)
+
+
+@contextmanager
+def users_errors(doing: str) -> Iterator[None]:
+    try:
+        yield
+    except Refusal:
+        raise
+    except Exception as error:
+        raise Refusal(f"the task could not {doing}: {describe_error(error)}") from None
+
+
+def evaluation_indices(task: Task, spec: Spec) -> range:
+    return range(0 if spec.eval.size == 0 else eval_count(spec.eval.size, len(task.examples("eval")), held_out=False))
+
+
+def _import_file(path: Path) -> object:
+    """Under a name of its own, so that a file called `datasets.py` or `task.py` hides nothing."""
+    found = importlib.util.spec_from_file_location(f"launch_task_{path.stem}", path)
+    assert found and found.loader
+    module = sys.modules[found.name] = importlib.util.module_from_spec(found)
+    found.loader.exec_module(module)
+    return module
+
+
+def is_users_file(filename: str) -> bool:
+    library = Path(__file__).parents[1]
+    return not (filename.startswith(("<", str(library), sysconfig.get_path("stdlib"))) or "-packages/" in filename)
+
+
+def describe_error(error: BaseException) -> str:
+    """The error, and the user's line that led to it."""
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__)[1:] if is_users_file(frame.filename)]
+    where = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
+    return f"{type(error).__name__}: {first_line(error)}{where}"
+
+
+def source_files(spec: Spec) -> list[Path]:
+    """The loaded task's file, then those that it imported from its own folder."""
+    source = (spec.task.target or "").rpartition(":")[0]
+    main = Path(source if source.endswith(".py") else sys.modules[source].__file__ or "")
+    loaded = {file for module in list(sys.modules.values()) if isinstance(file := vars(module).get("__file__"), str)}
+    near = [Path(file) for file in sorted(loaded) if is_users_file(file) and file.endswith(".py")]
+    return [main, *(path for path in near if path.is_relative_to(main.parent) and path != main)]
+
+
+def build_own_model(task: Task, spec: Spec) -> nn.Module:
+    model = task.build_model()
+    if spec.method != "full":
+        from launcher.models.adapters import add_adapters
+
+        add_adapters(model, spec.lora)
+    if not any(parameter.requires_grad for parameter in model.parameters()):
+        raise Refusal(f"the model of {spec.task.target} has no parameter with requires_grad, so nothing would train.")
+    return model

@@ -1,0 +1,72 @@
+"""Which shortcuts equal a model's own forward pass and loss, tried on a small copy of its architecture."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch.nn import functional
+
+from launcher.data.encode import Tokens
+from launcher.errors import first_line
+from launcher.models.load import build
+from launcher.models.shrink import shrink
+from launcher.tasks.language_model import LanguageModel, collate
+
+_VOCABULARY, _WINDOW, _LENGTHS = 128, 4, (9, 3, 12)
+_TOLERANCE = 1e-4
+_SOFT_CAPS = ("attn_logit_softcapping", "final_logit_softcapping")
+
+
+class Faults(NamedTuple):
+    """Why each shortcut cannot be taken, or None if it can."""
+
+    packing: str | None
+    chunked_loss: str | None
+
+
+def _small_model(config: Any, trust_remote_code: bool) -> Any:
+    small = shrink(config, trust_remote_code, _VOCABULARY, _WINDOW)
+    for name in _SOFT_CAPS:
+        if getattr(small.get_text_config(), name, None):
+            setattr(small.get_text_config(), name, 1.0)  # so that it bites on small values
+    model = build(small, torch.float32, trust_remote_code, attn_implementation="eager").eval()
+    # Fresh weights are near zero or exactly zero, where most mistakes would not show.
+    for parameter in model.parameters():
+        parameter.add_(torch.randn_like(parameter), alpha=max(parameter.shape[-1:], default=1) ** -0.5)
+    return model
+
+
+def _fault(attempt: Callable[[], torch.Tensor], expected: torch.Tensor, mismatch: str) -> str | None:
+    try:
+        return None if torch.allclose(attempt(), expected, rtol=_TOLERANCE, atol=_TOLERANCE) else mismatch
+    except Exception as error:  # any failure means that this architecture needs the plain path
+        return f"{mismatch} ({first_line(error)[:100]})"
+
+
+@torch.no_grad()
+def probe(config: Any, trust_remote_code: bool) -> Faults:
+    ids = [np.random.RandomState(length).randint(3, _VOCABULARY - 1, length).astype(np.int32) for length in _LENGTHS]
+    sequences = [Tokens(each, np.arange(len(each)) > 0) for each in ids]
+    padded, packed = collate(sequences, packed=False), collate(sequences, packed=True)
+    with torch.random.fork_rng(devices=[]), warnings.catch_warnings(action="ignore"):
+        torch.manual_seed(0)
+        try:
+            model = _small_model(config, trust_remote_code)
+            alone = [model(input_ids=torch.tensor(each)[None].long(), use_cache=False).logits[0, :-1] for each in ids]
+        except Exception as error:
+            reason = f"no small copy of this architecture runs to check it on ({first_line(error)[:100]})"
+            return Faults(reason, reason)
+        logits = torch.cat(alone)
+        chunked_loss = _fault(
+            lambda: LanguageModel(model, None, packed=False, chunked=True).next_token_loss(padded, 0)["loss"],
+            functional.cross_entropy(logits, padded["targets"], reduction="sum"),
+            "this model's logits are not a plain projection of its last hidden state",
+        )
+        packing = _fault(
+            lambda: LanguageModel(model, None, packed=True, chunked=False).features(model, packed)[0],
+            logits,
+            "joined examples would not give this model's own outputs",
+        )
+    return Faults(packing, chunked_loss)

@@ -1,0 +1,80 @@
+"""What the loop needs to know about a model and its loss."""
+
+from __future__ import annotations
+
+import hashlib
+from abc import ABC, abstractmethod
+from array import array
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Literal
+
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor, nn
+
+Split = Literal["train", "eval"]
+_SAMPLED, _SAMPLED_VALUES = 16, 4096
+
+
+class Task(ABC):
+    """A model, its examples and its loss, written as if for one device.
+
+    The launcher places, shards and saves the model, and decides which examples go to which rank.
+    """
+
+    pads: bool = True
+    """Whether a micro-batch costs as much as if each of its examples were as large as the largest."""
+
+    @abstractmethod
+    def build_model(self) -> nn.Module:
+        """The model on the CPU, with `requires_grad` off for what is frozen. Every rank calls this under one seed."""
+
+    @abstractmethod
+    def examples(self, split: Split) -> Sequence[Any]:
+        """The same examples in the same order on every rank. The evaluation split may be empty."""
+
+    @abstractmethod
+    def collate(self, examples: list[Any]) -> Any:
+        """One micro-batch: CPU tensors, or dicts, lists and tuples that hold them."""
+
+    @abstractmethod
+    def count(self, batch: Any) -> int:
+        """How many targets `loss` sums over in this batch."""
+
+    @abstractmethod
+    def loss(self, model: Any, batch: Any) -> Tensor | dict[str, Tensor]:
+        """The loss summed, not averaged, over the batch's targets. In a dict, further sums go beside `loss`."""
+
+    def sizes(self, split: Split) -> Sequence[int]:
+        """Each example's tokens, which are counted, and fill steps and micro-batches. By default 1 each."""
+        return [1] * len(self.examples(split))
+
+    def costs(self, split: Split) -> Sequence[int]:
+        """The room that each example takes in a micro-batch, where padding inside it makes that more than its size."""
+        return self.sizes(split)
+
+    def filler(self) -> Any:
+        """The example that a rank runs, with no weight, when it has none of its own. By default the smallest."""
+        sizes = self.sizes("train")
+        return self.examples("train")[min(range(len(sizes)), key=sizes.__getitem__)]
+
+    def on_device(self, model: Any, device: torch.device) -> str | None:
+        """Called once the model is placed. Any text that it returns is shown to the user."""
+        return None
+
+    def mixture(self) -> Sequence[tuple[int, float]]:
+        """To mix sources: for each run of consecutive training examples, its length and its weight."""
+        return ()
+
+    def fingerprint(self) -> str:
+        """Changes when the training data does, which stops a resume. By default from all sizes and a sample."""
+        from torch import Tensor
+        from torch.utils._pytree import tree_leaves
+
+        examples = self.examples("train")
+        digest = hashlib.sha256(array("q", self.sizes("train")).tobytes())
+        for index in range(0, len(examples), max(1, len(examples) // _SAMPLED)):
+            for leaf in tree_leaves(self.collate([examples[index]])):
+                if isinstance(leaf, Tensor):
+                    digest.update(leaf.flatten()[:_SAMPLED_VALUES].double().numpy().tobytes())
+        return digest.hexdigest()

@@ -1,0 +1,1 @@
+"""The worker. It reads only the plan."""

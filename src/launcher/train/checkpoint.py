@@ -1,0 +1,121 @@
+"""Writing and reading checkpoints: one format for every strategy, on torch.distributed.checkpoint."""
+
+import shutil
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch import Tensor, nn
+
+from launcher.errors import RunError
+from launcher.files import partial_path, publish_folder, sync
+from launcher.run import checkpoints
+from launcher.run.checkpoints import MANIFEST, Checkpoint, Counters, Manifest, checkpoint_path, file_check
+from launcher.train.strategies.base import Reader, Strategy
+
+
+def reader(path: Path) -> Reader:
+    def read(tensors: dict[str, Tensor]) -> None:
+        if tensors:
+            with warnings.catch_warnings(action="ignore"):  # that it reads without a process group
+                dcp.load(dict(tensors), checkpoint_id=path, no_dist=True)
+
+    return read
+
+
+def saved_shapes(path: Path) -> dict[str, tuple[torch.Size, torch.dtype]]:
+    entries: dict[str, Any] = dcp.FileSystemReader(path).read_metadata().state_dict_metadata
+    return {key: (entry.size, entry.properties.dtype) for key, entry in entries.items()}
+
+
+def persistent_buffers(model: nn.Module) -> dict[str, Tensor]:
+    """Such as BatchNorm's running statistics."""
+    return {
+        f"buffers.{prefix}{prefix and '.'}{name}": buffer
+        for prefix, module in model.named_modules()
+        for name, buffer in module.named_buffers(recurse=False)
+        if name not in module._non_persistent_buffers_set
+    }
+
+
+class Checkpointer:
+    def __init__(self, strategy: Strategy, fingerprint: str, note: Callable[[str], None]) -> None:
+        self.strategy, self.fingerprint, self.note = strategy, fingerprint, note
+        self.folder, self.group, self.plan = strategy.folder, strategy.group, strategy.plan
+
+    def save(self, counters: Counters) -> None:
+        """Into a hidden folder, which is renamed once every file is on disk. Only then do old ones go."""
+        final, group, spec = checkpoint_path(self.folder, counters.step), self.group, self.plan.spec
+        partial = partial_path(final)
+        if group.is_first:
+            shutil.rmtree(partial, ignore_errors=True)
+            partial.mkdir(parents=True)
+        group.barrier()
+        state = self.strategy.state() | (persistent_buffers(self.strategy.objective.model) if group.is_first else {})
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                dcp.save(state, checkpoint_id=partial)
+        except BaseException:
+            shutil.rmtree(partial, ignore_errors=True)  # on a full disk, the space is needed to report it
+            raise
+
+        checks = group.gather({path.name: file_check(path) for path in self._own_files(partial)})
+        if group.is_first:
+            manifest = Manifest(
+                counters=counters,
+                seed=spec.train.seed,
+                precision=self.plan.precision,
+                optimizer_layout=checkpoints.optimizer_layout(spec.train.optimizer, self.plan.strategy, group.size),
+                data_fingerprint=self.fingerprint,
+                files={name: check for part in checks for name, check in part.items()},
+            )
+            (partial / MANIFEST).write_text(manifest.model_dump_json(indent=2) + "\n", encoding="utf-8")
+            sync(self.folder.metrics_file)
+            publish_folder(partial, final)
+            checkpoints.prune(self.folder, spec.checkpoint.keep, [counters.best_step] * spec.checkpoint.keep_best)
+        group.barrier()
+
+    def _own_files(self, partial: Path) -> list[Path]:
+        return [*partial.glob(f"__{self.group.rank}_*"), *[partial / ".metadata"] * self.group.is_first]
+
+    def find(self) -> Checkpoint | None:
+        """The newest checkpoint whose every byte is as written. Damaged ones before it are reported and set aside."""
+        group = self.group
+        found, damaged = group.gather(checkpoints.list_checkpoints(self.folder))[0], []
+        whole = None
+        for checkpoint in found:
+            damage = next(filter(None, group.gather(checkpoint.damage(group.rank, group.size))), None)
+            if damage is None:
+                whole = checkpoint
+                break
+            damaged.append((checkpoint, damage))
+        if damaged and whole is None:
+            raise RunError(
+                f"no checkpoint is whole: {'; '.join(f'{each.path.name}: {damage}' for each, damage in damaged)}.",
+                f"Restore one from a copy, or remove {self.folder.checkpoints} to train from step 1.",
+            )
+        if group.is_first:
+            checkpoints.remove_unfinished(self.folder)
+            for checkpoint, damage in damaged:
+                self.note(
+                    f"Checkpoint {checkpoint.path.name} is damaged: {damage}. It is now {checkpoints.set_aside(checkpoint).name}."
+                )
+        return whole
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        saved = {
+            key.removeprefix("weights."): shape
+            for key, (shape, _) in saved_shapes(checkpoint.path).items()
+            if key.startswith("weights.")
+        }
+        if odd := sorted(
+            name
+            for name in saved.keys() | self.strategy.shapes.keys()
+            if saved.get(name) != self.strategy.shapes.get(name)
+        ):
+            raise RunError(f"{checkpoint.path} is for another model: the two differ in {odd[0]}.")
+        self.strategy.restore(reader(checkpoint.path))
+        reader(checkpoint.path)(persistent_buffers(self.strategy.objective.model))

@@ -1,0 +1,56 @@
+"""All that differs between CUDA and the CPU."""
+
+import resource
+
+import psutil
+import torch
+
+from launcher.errors import RunError
+from launcher.plan.schema import Plan, RankPlan
+
+
+class Device:
+    def __init__(self, plan: Plan, mine: RankPlan) -> None:
+        self.is_cuda = plan.device_type == "cuda"
+        self.torch = torch.device("cuda", mine.local_rank) if self.is_cuda else torch.device("cpu")
+        self.backend = "cpu:gloo,cuda:nccl" if self.is_cuda else "gloo"
+        self._resident_at_start = 0
+        torch.set_num_threads(plan.threads)
+        if self.is_cuda:
+            self._take_card(plan, mine)
+
+    def _take_card(self, plan: Plan, mine: RankPlan) -> None:
+        needed, found = plan.ranks_per_node[mine.node], torch.cuda.device_count() if torch.cuda.is_available() else 0
+        if found < needed:
+            raise RunError(
+                f"the plan needs {needed} GPUs on this node, and torch {torch.__version__} sees {found}.",
+                "`launch doctor` checks the driver and the torch build.",
+            )
+        torch.cuda.set_device(self.torch)
+        if plan.precision.startswith("bf16") and torch.cuda.get_device_capability(self.torch) < (8, 0):
+            raise RunError(
+                f"the plan is for bf16, which the {self.name} lacks.", "Plan again here: `launch resume RUN`."
+            )
+        torch.set_float32_matmul_precision("high" if plan.spec.speed.tf32 else "highest")
+
+    @property
+    def name(self) -> str:
+        return torch.cuda.get_device_name(self.torch) if self.is_cuda else "CPU"
+
+    @property
+    def uuid(self) -> str | None:
+        return f"GPU-{torch.cuda.get_device_properties(self.torch).uuid}" if self.is_cuda else None
+
+    def start_measuring(self) -> None:
+        self._resident_at_start = psutil.Process().memory_info().rss
+
+    def peak_memory(self) -> tuple[int, str]:
+        """The peak so far, and what it counts."""
+        if self.is_cuda:
+            return torch.cuda.max_memory_allocated(self.torch), "tensors"
+        grown = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - self._resident_at_start
+        return grown, "growth of resident memory, with mapped files and the allocator's cache"
+
+    def release_cache(self) -> None:
+        if self.is_cuda:
+            torch.cuda.empty_cache()

@@ -1,0 +1,131 @@
+"""From a checkpoint of the built-in task to a model that stock transformers or peft loads."""
+
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import PeftModel, get_peft_model
+from torch import Tensor, nn
+from transformers import AutoModelForCausalLM
+
+from launcher.errors import RunError
+from launcher.models import hub
+from launcher.models.adapters import TRAINED, fully_trained, lora_layers, peft_config
+from launcher.models.blocks import find_blocks
+from launcher.models.config import read_config
+from launcher.models.load import grow_vocabulary, load_mapped
+from launcher.models.place import DTYPES
+from launcher.models.quantize import FORMATS, is_linear, is_transposed
+from launcher.models.tokenizer import load_tokenizer
+from launcher.plan.schema import Plan
+from launcher.train.checkpoint import saved_shapes
+from launcher.train.weights import assign, check_equal, trained_weights
+
+_POLICY = "weights.policy."
+
+
+def _cast(model: nn.Module, dtype: torch.dtype) -> None:
+    """Parameters only: `Module.to` would round the rotary frequencies too."""
+    for parameter in model.parameters():
+        parameter.data = parameter.data.to(dtype)
+
+
+class LanguageResult:
+    """The built-in task's model at a checkpoint."""
+
+    def __init__(self, plan: Plan, checkpoint: Path | None, dtype: torch.dtype | None = None) -> None:
+        self.spec, self.checkpoint = plan.spec, checkpoint
+        self.trained_in = DTYPES[plan.precision]
+        self.dtype = dtype or self.trained_in
+        self.tokenizer = load_tokenizer(self.spec.model)
+
+    def base(self) -> Any:
+        """With the model's own config, dropout and all."""
+        model = self.spec.model
+        folder = hub.snapshot(model.name or "", model.revision, weights=True)
+        base = load_mapped(folder, read_config(folder, model.trust_remote_code), self.dtype, model.trust_remote_code)
+        grow_vocabulary(base, len(self.tokenizer))
+        stops = base.generation_config.eos_token_id
+        stops = [self.tokenizer.eos_token_id, *(stops if isinstance(stops, list) else [stops])]
+        base.generation_config.eos_token_id = [token for token in dict.fromkeys(stops) if token is not None]
+        return base.eval()
+
+    def _weights(self, dtype: torch.dtype) -> dict[str, Tensor]:
+        return trained_weights(self.checkpoint, _POLICY, dtype) if self.checkpoint else {}
+
+    def _adapted(self, base: Any, keep_whole_modules: bool) -> Any:
+        weights = self._weights(torch.float32)
+        adapters = {name: weights.pop(name) for name in list(weights) if "lora_" in name}
+        assign(base, weights)
+        config = peft_config(base, self.spec.lora)
+        config.task_type = "CAUSAL_LM"
+        config.modules_to_save = (keep_whole_modules and fully_trained(base, self.spec.lora)) or None
+        with warnings.catch_warnings(action="ignore"):
+            adapted = get_peft_model(base, config)
+        assign(adapted.base_model.model, adapters)
+        return adapted
+
+    @torch.no_grad()
+    def merged(self) -> Any:
+        """Adapters are folded into the weights that they were trained on, so a quantised base is dequantised."""
+        base = self.base()
+        if self.spec.method == "full" or self.checkpoint is None:
+            assign(base, self._weights(self.dtype))
+            _cast(base, self.dtype)
+            return base
+        trained_in_full = {name.removeprefix(_POLICY) for name in saved_shapes(self.checkpoint)}
+        for prefix, block in find_blocks(base).items() if self.spec.method in FORMATS else ():
+            for name, layer in block.named_modules(prefix=prefix):
+                if is_linear(layer) and f"{name}.weight" not in trained_in_full:
+                    self._round_as_trained(layer)
+        adapted = self._adapted(base, keep_whole_modules=False)
+        for layer in lora_layers(adapted):
+            layer.get_base_layer().float()
+            layer.merge(safe_merge=True, adapter_names=[TRAINED])
+            layer.get_base_layer().to(self.dtype)
+        merged = adapted.unload()
+        _cast(merged, self.dtype)
+        return merged
+
+    def _round_as_trained(self, layer: Any) -> None:
+        matrix = (layer.weight.T if is_transposed(layer) else layer.weight).to(self.trained_in).contiguous()
+        rounded = FORMATS[self.spec.method](matrix, None).weight
+        layer.weight.data = (rounded.T if is_transposed(layer) else rounded).contiguous()
+
+    def _stock(self, folder: Path) -> Any:
+        model, report = AutoModelForCausalLM.from_pretrained(
+            folder, dtype="auto", trust_remote_code=self.spec.model.trust_remote_code, output_loading_info=True
+        )
+        if report["missing_keys"]:
+            raise RunError(
+                f"{folder} lacks {min(report['missing_keys'])} when it is read back.", "The checkpoint is unharmed."
+            )
+        return model
+
+    def save_merged(self, folder: Path) -> None:
+        model = self.merged()
+        model.save_pretrained(folder, max_shard_size="5GB")
+        self.tokenizer.save_pretrained(folder)
+        check_equal(folder, self._stock(folder).state_dict(), dict(model.named_parameters()))
+
+    def save_adapter(self, folder: Path) -> None:
+        adapted = self._adapted(self.base(), keep_whole_modules=True)
+        config = adapted.peft_config[TRAINED]
+        config.base_model_name_or_path, config.revision = self.spec.model.name, self.spec.model.revision
+        if hub.is_local(self.spec.model.name or ""):
+            config.base_model_name_or_path = str(hub.local_folder(self.spec.model.name or ""))
+        adapted.save_pretrained(folder, save_embedding_layers=False)
+        (folder / "README.md").unlink(missing_ok=True)  # peft's empty model card
+        self.tokenizer.save_pretrained(folder)
+
+        base = self.base()
+        for name in fully_trained(base, self.spec.lora):
+            _cast(base.get_submodule(name), torch.float32)
+        with warnings.catch_warnings(action="ignore"):
+            loaded = PeftModel.from_pretrained(base, folder, torch_device="cpu").base_model.model.state_dict()
+        whole = f".modules_to_save.{TRAINED}"
+        found = loaded | {name.replace(whole, ""): value for name, value in loaded.items() if whole in name}
+        check_equal(folder, found, self._weights(torch.float32))
+
+

@@ -1,0 +1,184 @@
+"""The training loop. It knows no strategy and no model by name."""
+
+import math
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from launcher.data.order import Indices, Order
+from launcher.data.shares import Dealer
+from launcher.errors import RunError
+from launcher.run.checkpoints import Counters
+from launcher.run.failure import TRIAL
+from launcher.run.schedule import is_due, learning_rate
+from launcher.tasks.objective import to_device
+from launcher.tasks.own import evaluation_indices
+from launcher.tasks.protocol import Split, Task
+from launcher.train.checkpoint import Checkpointer
+from launcher.train.reporter import Reporter
+from launcher.train.seeds import seed_step
+from launcher.train.strategies.base import Strategy
+from launcher.train.watchdog import SLOW_PHASES, Watchdog
+
+_EVAL_EXAMPLES_PER_RANK = 64  # dealt at a time
+
+
+@dataclass
+class MicroBatch:
+    content: Any
+    count: int
+    """Its targets; none for a filler, which keeps ranks in lockstep."""
+
+
+class Loop:
+    def __init__(
+        self, task: Task, strategy: Strategy, checkpointer: Checkpointer, reporter: Reporter, watchdog: Watchdog
+    ) -> None:
+        self.task, self.strategy, self.checkpointer, self.reporter, self.watchdog = (
+            task,
+            strategy,
+            checkpointer,
+            reporter,
+            watchdog,
+        )
+        self.plan, self.spec, self.group = strategy.plan, strategy.plan.spec, strategy.group
+        self.order = Order(task.sizes("train"), self.spec.train, task.mixture())
+        self.evaluated = np.asarray(evaluation_indices(task, self.spec), dtype=np.int64)
+        splits: list[Split] = ["train", "eval"] if len(self.evaluated) else ["train"]
+        self.examples = {split: task.examples(split) for split in splits}
+        shares, budgets = zip(*((rank.share, rank.micro_batch_tokens) for rank in self.plan.ranks), strict=True)
+        self.dealers = {
+            split: Dealer(np.asarray(task.costs(split), dtype=np.int64), shares, budgets, task.pads) for split in splits
+        }
+        self.filler = task.filler()
+
+    def _collate(self, split: Split, indices: Sequence[int]) -> MicroBatch:
+        batch = self.task.collate([self.examples[split][index] for index in indices] or [self.filler])
+        return MicroBatch(to_device(batch, self.group.device.torch), int(self.task.count(batch)) if indices else 0)
+
+    def _deal(self, split: Split, indices: Indices) -> list[MicroBatch]:
+        return [self._collate(split, batch) for batch in self.dealers[split].deal(indices)[self.group.rank]]
+
+    def _sum_over(
+        self, batches: list[MicroBatch], run: Callable[[MicroBatch, bool], dict[str, Tensor]]
+    ) -> tuple[list[str], Tensor]:
+        """The names and values of the task's sums, the loss first. They stay on the device."""
+        names, rows = [], []
+        for index, batch in enumerate(batches):
+            sums = run(batch, index == len(batches) - 1)
+            names = ["loss", *sorted(sums.keys() - {"loss"})]
+            rows.append(torch.stack([sums[name].detach().float() for name in names]) * bool(batch.count))
+            self.watchdog.milestone()
+        return names, torch.stack(rows).sum(dim=0, dtype=torch.float64)
+
+    def _train_on(self, batches: list[MicroBatch], weight: float, rate: float) -> tuple[dict[str, float], float]:
+        names, sums = self._sum_over(
+            batches, lambda batch, last: self.strategy.accumulate(batch.content, weight * bool(batch.count), last)
+        )
+        totals, norm = self.strategy.update(sums, rate)
+        return {name: total * weight for name, total in zip(names, totals, strict=True)}, norm
+
+    def trial(self) -> None:
+        """Steps that change nothing: the first makes the optimizer's state, the second reaches the run's peak memory."""
+        self.watchdog.enter(TRIAL, patience=SLOW_PHASES)
+        most = self.spec.train.global_batch_size or len(self.order.sizes)
+        fullest = self.dealers["train"].worst_case(
+            self.group.rank, math.ceil(most * self.group.mine.share) + (self.group.size > 1)
+        )
+        buffers = [(buffer, buffer.clone()) for buffer in self.strategy.objective.buffers()]
+        for step in ([[]], [[], fullest[:most]]):
+            totals, norm = self._train_on([self._collate("train", indices) for indices in step], 0.0, 0.0)
+            self._check_finite(totals["loss"], norm, "before any training")
+        for buffer, before in buffers:
+            buffer.copy_(before)
+
+    def _check_finite(self, loss: float, norm: float, when: str) -> None:
+        if math.isfinite(loss) and math.isfinite(norm):
+            return
+        advice = (
+            "Use precision=bf16 or fp32."
+            if self.plan.precision == "fp16"
+            else "Lower train.lr, or look at that step's examples."
+        )
+        what = f"the loss is {loss}" if not math.isfinite(loss) else f"the gradient norm is {norm}"
+        raise RunError(f"{what} {when}.", "It did not reach the weights.", advice)
+
+    def evaluate(self) -> dict[str, float]:
+        self.watchdog.enter("evaluation")
+        self.strategy.module.eval()
+        batches, total, count = _EVAL_EXAMPLES_PER_RANK * self.group.size, None, 0
+        for start in range(0, len(self.evaluated), batches):
+            dealt = self._deal("eval", self.evaluated[start : start + batches])
+            names, sums = self._sum_over(dealt, lambda batch, _: self.strategy.evaluate(batch.content))
+            total, count = sums if total is None else total + sums, count + sum(batch.count for batch in dealt)
+        assert total is not None
+        *totals, count_over_ranks = self.group.sum_tensor(torch.cat([total, total.new_tensor([count])]))
+        self.strategy.end_evaluation()
+        self.strategy.module.train()
+        return {f"eval_{name}": value / max(count_over_ranks, 1) for name, value in zip(names, totals, strict=True)}
+
+    def _step(self, counters: Counters) -> dict[str, Any]:
+        step, started = counters.step + 1, time.perf_counter()
+        self.watchdog.enter("training", step)
+        seed_step(self.spec.train.seed, step, self.group.rank)
+        indices = self.order.step(step)
+        batches = self._deal("train", indices)
+        (targets,) = self.group.sum([sum(batch.count for batch in batches)])
+        rate = learning_rate(self.spec.train, step, self.order.total_steps)
+        means, norm = self._train_on(batches, 1 / max(targets, 1), rate)
+
+        overflowed = self.plan.precision == "fp16" and not math.isfinite(norm) and counters.loss_scale > 2
+        self._check_finite(means["loss"], 0.0 if overflowed else norm, f"in step {step}")
+        counters.step, counters.updates = step, counters.updates + (not overflowed)
+        counters.good_steps = 0 if overflowed else counters.good_steps + 1
+        counters.loss_scale = self.strategy.loss_scale()
+        line = {"step": step, **means, "grad_norm": None if overflowed else norm, "lr": rate}
+        line |= {
+            "tokens": int(self.order.sizes[indices].sum()),
+            "targets": int(targets),
+            "seconds": time.perf_counter() - started,
+        }
+        return line | (
+            {"loss_scale": counters.loss_scale, "skipped": overflowed} if self.plan.precision == "fp16" else {}
+        )
+
+    def run(self, counters: Counters) -> bool:
+        """Train to the last step or until asked to stop, and end on a checkpoint. Returns whether it finished."""
+        spec, total, per_epoch = self.spec, self.order.total_steps, self.order.steps_per_epoch
+        before = self.evaluate() if len(self.evaluated) and counters.step == 0 else {}
+        if before:
+            self.reporter.note(f"Evaluation loss before training: {before['eval_loss']:.4f}", **before)
+        evaluated_at = saved_at = time.monotonic()
+        while counters.step < total:
+            line = self._step(counters)
+            now, last = time.monotonic(), counters.step == total
+            # Clocks and signals differ from rank to rank, so they vote.
+            stop, evaluate, save = self.group.sum(
+                [
+                    self.watchdog.stop_requested.is_set()
+                    or (self.group.is_first and self.strategy.folder.stop_file.exists()),
+                    last or is_due(spec.eval.every, counters.step, per_epoch, now - evaluated_at),
+                    last or is_due(spec.checkpoint.every, counters.step, per_epoch, now - saved_at),
+                ]
+            )
+            if counters.step == 1 and before:
+                line["eval_loss_before"] = before["eval_loss"]
+            if evaluate and len(self.evaluated):
+                line |= self.evaluate()
+                evaluated_at = time.monotonic()
+                if line["eval_loss"] < (math.inf if counters.best_eval_loss is None else counters.best_eval_loss):
+                    counters.best_step, counters.best_eval_loss = counters.step, line["eval_loss"]
+            self.reporter.step(line)
+            if save or stop or (spec.checkpoint.keep_best and counters.best_step == counters.step):
+                self.watchdog.enter("saving", patience=SLOW_PHASES)
+                self.checkpointer.save(counters)
+                self.reporter.note(f"Saved checkpoint step-{counters.step}.", kind="saved", step=counters.step)
+                saved_at = time.monotonic()
+            if stop and not last:
+                return False
+        return True

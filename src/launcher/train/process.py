@@ -1,0 +1,104 @@
+"""A worker as a process: its lock, log, signals and last word."""
+
+import faulthandler
+import os
+import signal
+import sys
+import time
+import traceback
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import NoReturn, TextIO
+
+from launcher.errors import Refusal, RunError
+from launcher.plan.schema import Plan
+from launcher.redact import redact
+from launcher.run.folder import RunFolder
+from launcher.run.lifetime import SUPERVISOR
+from launcher.train.watchdog import Watchdog
+
+
+def main(arguments: list[str]) -> NoReturn:
+    rank = int(os.environ.get("RANK", 0))
+    with ExitStack() as stack:
+        try:
+            if len(arguments) != 1:
+                raise Refusal("usage: python -m launcher.train RUN", "Start it with `bash RUN/torchrun.sh`.")
+            folder = RunFolder.existing(arguments[0])
+            plan = folder.plan()
+            _check_process_count(plan)
+            if rank == 0:
+                _claim(folder, plan, stack)
+        except Refusal as refusal:
+            print(f"Cannot train: {refusal}", file=sys.stderr)
+            sys.exit(2)
+        code = _run(folder, plan, rank)
+    # A clean interpreter exit would wait on collectives that a failed peer never joins.
+    os._exit(code)
+
+
+def _check_process_count(plan: Plan) -> None:
+    started = int(os.environ.get("WORLD_SIZE", 1))
+    if started != plan.world_size:
+        raise Refusal(
+            f"{started} processes were started, and the plan is for {plan.world_size}.",
+            "Start the run with its own torchrun.sh or accelerate.yaml, or plan again with `launch resume RUN hardware=…`.",
+        )
+
+
+def _claim(folder: RunFolder, plan: Plan, stack: ExitStack) -> None:
+    supervised = SUPERVISOR in os.environ
+    stack.enter_context(folder.claim("workers") if supervised else folder.claim("launcher", "workers"))
+    if not supervised:
+        folder.begin_attempt()
+
+
+def _redirect_output(log: Path) -> TextIO:
+    """Send everything, native libraries' output too, to the log. Returns the original stream."""
+    console = os.fdopen(os.dup(1), "w", buffering=1, errors="replace")
+    log.parent.mkdir(exist_ok=True)
+    descriptor = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+    for stream in (1, 2):
+        os.dup2(descriptor, stream)
+    for writer in (sys.stdout, sys.stderr):
+        writer.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+    faulthandler.enable()
+    print(f"=== {time.strftime('%Y-%m-%d %H:%M:%S')} process {os.getpid()}")
+    return console
+
+
+def _root_error(error: BaseException) -> BaseException:
+    """torch.distributed.checkpoint wraps each rank's error in one of its own."""
+    for inner, _ in getattr(error, "failures", {}).values():
+        return inner if isinstance(inner, BaseException) else error
+    return error
+
+
+def _run(folder: RunFolder, plan: Plan, rank: int) -> int:
+    for name, value in plan.environment.items():
+        os.environ.setdefault(name, value)
+    with suppress(OSError):
+        os.chdir(plan.working_dir)
+    console = _redirect_output(folder.log(rank))
+    watchdog = Watchdog(folder, plan, rank)
+    if SUPERVISOR in os.environ:
+        watchdog.sign_in()
+    try:
+        from launcher.train.worker import join, train
+
+        group = join(plan, watchdog)
+        for each in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(each, lambda *_: watchdog.stop_requested.set())
+        train(folder, plan, group, watchdog, console)
+    except BaseException as caught:
+        error, stack = _root_error(caught), traceback.format_exc()
+        on_purpose = isinstance(error, Refusal)
+        told = str(error) if on_purpose else f"{type(error).__name__}: {str(error).strip()}"
+        watchdog.sign_out("refused" if on_purpose else "error", told, stack)
+        with suppress(OSError):
+            print(redact(stack), file=sys.stderr)
+            if SUPERVISOR not in os.environ:
+                print(redact(f"Rank {rank} failed: {told}\n  Log: {folder.log(rank)}"), file=console)
+        return 2 if on_purpose and not isinstance(error, RunError) else 1
+    watchdog.sign_out("done")
+    return 0

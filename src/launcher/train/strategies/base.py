@@ -1,0 +1,96 @@
+"""What the loop asks of a strategy."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from launcher.models.place import DTYPES
+from launcher.plan.schema import Plan
+from launcher.run.checkpoints import Counters
+from launcher.run.folder import RunFolder
+from launcher.tasks.objective import Objective
+from launcher.train.group import Group
+
+Reader = Callable[[dict[str, Tensor]], None]
+"""Fills tensors in place from a checkpoint, by key. A sharded tensor gets its own part."""
+
+
+class Update(NamedTuple):
+    totals: list[float]
+    """The step's sums over all ranks, the loss first."""
+    grad_norm: float
+    """If it or the loss is not finite, the weights were left alone."""
+
+
+class Strategy(ABC):
+    module: Any
+    """The wrapped objective."""
+
+    def __init__(self, plan: Plan, group: Group, folder: RunFolder) -> None:
+        self.plan, self.group, self.folder = plan, group, folder
+        self.train = plan.spec.train
+        self.compute_dtype = DTYPES[plan.precision]
+        self.trained_dtype = torch.bfloat16 if plan.precision == "bf16_pure" else torch.float32
+        self.shapes: dict[str, torch.Size] = {}
+        """Of each trainable parameter, whole."""
+
+    def adopt(self, objective: Objective) -> None:
+        """Called before any of the model is placed."""
+        self.objective = objective
+        self.shapes = {name: each.shape for name, each in objective.model.named_parameters() if each.requires_grad}
+
+    def shard(self, block: nn.Module) -> None:  # noqa: B027
+        """Called for each block as soon as it is on the device."""
+
+    @abstractmethod
+    def wrap(self) -> None:
+        """Called when the whole model is placed. Sets `module` and makes the optimizer."""
+
+    @abstractmethod
+    def accumulate(self, batch: Any, weight: float, last: bool) -> dict[str, Tensor]:
+        """Add the gradient of `weight` times the batch's loss. Over ranks, gradients are summed."""
+
+    @abstractmethod
+    def update(self, sums: Tensor, rate: float) -> Update:
+        """Clip the gradients, step the optimizer and clear them."""
+
+    def evaluate(self, batch: Any) -> dict[str, Tensor]:
+        with torch.no_grad():
+            sums: dict[str, Tensor] = self.module(batch)
+        return sums
+
+    def end_evaluation(self) -> None:  # noqa: B027
+        """Let go of what forward passes without a backward pass left gathered."""
+
+    def trainable(self) -> dict[str, nn.Parameter]:
+        return {name: each for name, each in self.objective.model.named_parameters() if name in self.shapes}
+
+    def local(self, parameter: nn.Parameter) -> Tensor:
+        """The part of a parameter that this rank holds."""
+        return parameter
+
+    @abstractmethod
+    def measured_name(self) -> str:
+        """Which strategy the live objects really amount to."""
+
+    @abstractmethod
+    def optimizer_elements(self) -> int:
+        """How many weights this rank's optimizer updates."""
+
+    @abstractmethod
+    def state(self) -> dict[str, Tensor]:
+        """This rank's part of a checkpoint: `weights.NAME`, `exp_avg.NAME` and `exp_avg_sq.NAME`."""
+
+    @abstractmethod
+    def restore(self, read: Reader) -> None:
+        """The optimizer has taken a step before, so its state exists."""
+
+    @abstractmethod
+    def set_counters(self, counters: Counters) -> None:
+        """AdamW's step count and the loss scale."""
+
+    @abstractmethod
+    def loss_scale(self) -> float: ...

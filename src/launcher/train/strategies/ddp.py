@@ -1,0 +1,36 @@
+"""A whole copy on each device, and one all-reduce a step."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+from torch.nn.parallel import DistributedDataParallel
+
+from launcher.train.strategies.native import Native
+
+
+class Ddp(Native):
+    passes = 0
+
+    def wrap(self) -> None:
+        self.module = DistributedDataParallel(
+            self.objective,
+            gradient_as_bucket_view=True,
+            broadcast_buffers=False,
+            init_sync=False,  # every rank loaded the same weights, which the placement proof checks
+            find_unused_parameters=self.plan.spec.task.target is not None,
+        )
+        self.start_optimizer()
+
+    # DDP lays out its buckets anew for the second pass. Gradients must hold none of the old ones then, and must move
+    # into the new ones at once, or they would exist twice.
+    def syncing(self, last: bool) -> AbstractContextManager[Any]:
+        self.passes += 1
+        return nullcontext() if last or self.passes <= 2 else self.module.no_sync()
+
+    def clear_gradients(self) -> None:
+        if self.passes == 1:
+            self.objective.zero_grad(set_to_none=True)
+        super().clear_gradients()
+
+    def measured_name(self) -> str:
+        return "ddp" if isinstance(self.module, DistributedDataParallel) else type(self.module).__name__

@@ -1,0 +1,62 @@
+"""FSDP2: weights, gradients and optimizer state sharded over all ranks, or under HSDP over each group of them."""
+
+from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+from torch.distributed.tensor import DTensor
+
+from launcher.train.strategies.native import Native
+
+
+class Fsdp(Native):
+    @cached_property
+    def _options(self) -> dict[str, Any]:
+        plan, device = self.plan, self.group.device
+        copies = plan.world_size // plan.shard_size
+        shape, names = (
+            ((copies, plan.shard_size), ("replicate", "shard")) if copies > 1 else ((plan.shard_size,), ("shard",))
+        )
+        return {
+            "mesh": init_device_mesh(device.torch.type, shape, mesh_dim_names=names),
+            # Inputs are left to autocast, as under every other strategy.
+            "mp_policy": MixedPrecisionPolicy(self.compute_dtype, self.trained_dtype, cast_forward_inputs=False),
+            "offload_policy": CPUOffloadPolicy(pin_memory=device.is_cuda) if plan.offload == "all" else OffloadPolicy(),
+        }
+
+    def shard(self, block: nn.Module) -> None:
+        fully_shard(block, **self._options)
+
+    def wrap(self) -> None:
+        self.module = fully_shard(self.objective, **self._options)
+        self.start_optimizer()
+
+    def syncing(self, last: bool) -> AbstractContextManager[Any]:
+        # Putting off the reduce-scatter would keep whole gradients; putting off the all-reduce between groups is free.
+        if self.plan.strategy == "hsdp":
+            self.module.set_requires_all_reduce(last)
+        return nullcontext()
+
+    def clear_gradients(self) -> None:
+        for parameter in self.parameters.values():
+            parameter.grad = None
+
+    def end_evaluation(self) -> None:
+        for module in self.module.modules():
+            if isinstance(module, FSDPModule):
+                module.reshard()
+
+    def local(self, parameter: nn.Parameter) -> Tensor:
+        with torch.no_grad():
+            return parameter.to_local() if isinstance(parameter, DTensor) else parameter
+
+    def measured_name(self) -> str:
+        parameters = list(self.objective.parameters())
+        meshes = {each.device_mesh.ndim if isinstance(each, DTensor) else 0 for each in parameters}
+        if not isinstance(self.module, FSDPModule) or 0 in meshes:
+            return "partly unsharded"
+        return "hsdp" if meshes == {2} else "fsdp"

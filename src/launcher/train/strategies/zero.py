@@ -1,0 +1,197 @@
+"""DeepSpeed ZeRO, stages 1 to 3, driven through its engine with the run's own `ds_config.json`."""
+
+import json
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import deepspeed
+import torch
+from deepspeed import utils as zero_state
+from deepspeed.accelerator import get_accelerator, set_accelerator
+from torch import Tensor, nn
+from torch.nn import functional
+
+from launcher.errors import RunError, first_line
+from launcher.plan.schema import Plan
+from launcher.run.checkpoints import Counters
+from launcher.run.folder import RunFolder
+from launcher.train.group import Group
+from launcher.train.optimizer import MOMENTS, make_optimizer, quantized_state, set_learning_rate, set_update_count
+from launcher.train.strategies.base import Reader, Strategy, Update
+
+_READ_ELEMENTS = 2**26
+
+
+def _use_plain_cpu() -> None:
+    """Collectives over gloo rather than a kernel compiled on first use, and fp16 wherever torch has it."""
+
+    class PlainCpu(type(get_accelerator())):  # type: ignore[misc]
+        def create_op_builder(self, name: str) -> Any:
+            return None if name == "ShareMemCommBuilder" else super().create_op_builder(name)
+
+        def is_fp16_supported(self) -> bool:
+            return True
+
+    set_accelerator(PlainCpu())
+
+
+class Zero(Strategy):
+    def __init__(self, plan: Plan, group: Group, folder: RunFolder) -> None:
+        super().__init__(plan, group, folder)
+        self.trained_dtype = self.compute_dtype  # ZeRO keeps the fp32 masters itself
+        self.config = self._read_config()
+        if not group.device.is_cuda:
+            _use_plain_cpu()
+        deepspeed.init_distributed(dist_init_required=False)
+
+    def _read_config(self) -> dict[str, Any]:
+        """Users may tune its buffer sizes, but not what decides the result."""
+        plan, path = self.plan, self.folder.path / "ds_config.json"
+        try:
+            config: dict[str, Any] = json.loads(path.read_text(encoding="utf-8"))
+        except (OSError, ValueError) as error:
+            raise RunError(f"cannot read {path}: {first_line(error)}") from None
+        expected = {"gradient_clipping": plan.spec.train.clip, "gradient_accumulation_steps": 1}
+        found = {key: config.get(key) for key in expected}
+        for precision in ("bf16", "fp16"):
+            expected[precision], found[precision] = (
+                plan.precision == precision,
+                config.get(precision, {}).get("enabled", False),
+            )
+        for key, value in expected.items():
+            if found[key] != value:
+                raise RunError(
+                    f"{path} has {key}: {found[key]}, and the plan has {value}.", "`launch resume` writes it anew."
+                )
+        return config
+
+    def _partition(self, module: nn.Module) -> None:
+        offloads = self.plan.offload == "all"
+        deepspeed.zero.Init(
+            module=module,
+            config_dict_or_path=self.config,
+            dtype=self.compute_dtype,
+            remote_device="cpu" if offloads else None,
+            pin_memory=offloads and self.group.device.is_cuda,
+        )
+
+    def shard(self, block: nn.Module) -> None:
+        if self.plan.zero_stage == 3:
+            # Gathered as a whole: one collective a block, and the same ones on every rank whichever experts it uses.
+            zero_state.set_z3_leaf_module(block, True)
+            self._partition(block)
+
+    def wrap(self) -> None:
+        if self.plan.zero_stage == 3:
+            self._partition(self.objective)
+        self.parameters = self.trainable()
+        self.optimizer = make_optimizer(
+            self.train, [(each, len(self.shapes[name])) for name, each in self.parameters.items()]
+        )
+        self.module = deepspeed.initialize(
+            model=self.objective, optimizer=self.optimizer, config=self.config, dist_init_required=False
+        )[0]
+
+    def accumulate(self, batch: Any, weight: float, last: bool) -> dict[str, Tensor]:
+        self.module.set_gradient_accumulation_boundary(last)
+        sums: dict[str, Tensor] = self.module(batch)
+        self.module.backward(sums["loss"] * (weight * self.group.size), scale_wrt_gas=False)  # ZeRO averages over ranks
+        return sums
+
+    def update(self, sums: Tensor, rate: float) -> Update:
+        totals = self.group.sum_tensor(sums)
+        if not math.isfinite(totals[0]):
+            return Update(totals, math.nan)
+        set_learning_rate(self.optimizer, rate)
+        self.module.step()
+        return Update(totals, float(self.module.get_global_grad_norm()) if self.module.was_step_applied() else math.inf)
+
+    def end_evaluation(self) -> None:
+        if self.plan.zero_stage == 3:
+            self.module.empty_partition_cache()
+
+    def local(self, parameter: Any) -> Tensor:
+        local: Tensor = getattr(parameter, "ds_tensor", parameter)
+        return local
+
+    def measured_name(self) -> str:
+        if not isinstance(self.module, deepspeed.DeepSpeedEngine):
+            return type(self.module).__name__
+        offloads = (self.module.zero_offload_optimizer() is not None, self.module.zero_offload_param() is not None)
+        as_planned = offloads == (self.plan.offload != "none", self.plan.offload == "all")
+        return f"zero{int(self.module.zero_optimization_stage())}" + " with other offloading" * (not as_planned)
+
+    def optimizer_elements(self) -> int:
+        if self.plan.zero_stage == 3:
+            return sum(flat.numel() for flat in self.module.optimizer.fp32_partitioned_groups_flat)
+        return sum(flat.numel() for group in self.optimizer.param_groups for flat in group["params"])
+
+    @property
+    def _kinds(self) -> tuple[str, ...]:
+        return ("weights", *MOMENTS) if self.train.optimizer == "adamw" else ("weights",)
+
+    def _quantized_state(self) -> dict[str, Tensor]:
+        return {} if self.train.optimizer == "adamw" else quantized_state(self.optimizer, f"8bit.{self.group.rank}")
+
+    def state(self) -> dict[str, Tensor]:
+        """ZeRO's flat partitions cut across parameters. Each is gathered in turn, and kept by the least burdened rank."""
+        state, burdens = self._quantized_state(), [0] * self.group.size
+        for name, parameter in self.parameters.items():
+            for kind in self._kinds:
+                if kind == "weights":
+                    whole = zero_state.safe_get_full_fp32_param(parameter)
+                else:
+                    whole = zero_state.safe_get_full_optimizer_state(parameter, kind)
+                keeper = burdens.index(min(burdens))
+                burdens[keeper] += whole.numel()
+                if keeper == self.group.rank:
+                    state[f"{kind}.{name}"] = whole.detach().to("cpu", copy=True)
+        return state
+
+    def _batches(self) -> Iterator[list[str]]:
+        batch: list[str] = []
+        for name in self.shapes:
+            batch.append(name)
+            if sum(self.shapes[each].numel() for each in batch) >= _READ_ELEMENTS:
+                yield batch
+                batch = []
+        yield batch
+
+    @torch.no_grad()
+    def restore(self, read: Reader) -> None:
+        read(self._quantized_state())
+        for names in self._batches():
+            values = {f"{kind}.{name}": torch.empty(self.shapes[name]) for name in names for kind in self._kinds}
+            read(values)
+            for key, value in values.items():
+                kind, _, name = key.partition(".")
+                self._set(self.parameters[name], kind, value)
+
+    def _set(self, parameter: Any, kind: str, whole: Tensor) -> None:
+        """The 16-bit working weights are a separate copy, and must be set too."""
+        if self.plan.zero_stage < 3:
+            if kind == "weights":
+                zero_state.safe_set_full_fp32_param(parameter, whole)
+                parameter.data.copy_(whole)
+            else:
+                zero_state.safe_set_full_optimizer_state(parameter, whole, kind)
+            return
+        # The setters for whole tensors fail where a size does not divide by the ranks.
+        size = parameter.ds_tensor.numel()
+        part = whole.flatten()[self.group.rank * size : (self.group.rank + 1) * size]
+        part = functional.pad(part, (0, size - len(part)))
+        if kind == "weights":
+            zero_state.safe_set_local_fp32_param(parameter, part)
+            parameter.ds_tensor.data.copy_(part)
+        else:
+            zero_state.safe_set_local_optimizer_state(parameter, part, kind)
+
+    def set_counters(self, counters: Counters) -> None:
+        set_update_count(self.optimizer, counters.updates)
+        if self.plan.precision == "fp16":
+            scaler = self.module.optimizer.loss_scaler
+            scaler.cur_scale, scaler.cur_iter, scaler.last_overflow_iter = counters.loss_scale, counters.good_steps, -1
+
+    def loss_scale(self) -> float:
+        return float(self.module.optimizer.loss_scaler.cur_scale)

@@ -1,0 +1,108 @@
+"""A thread in each rank that notices a hang or a dead peer, leaves a record, and ends the process."""
+
+import faulthandler
+import os
+import re
+import socket
+import sys
+import threading
+import time
+import traceback
+from typing import Any
+
+import psutil
+
+from launcher.hardware.host import oom_kills
+from launcher.plan.schema import Plan
+from launcher.run.folder import RunFolder
+from launcher.run.records import Record, alarm_path, read_record, write_record
+from launcher.spec.quantities import seconds
+from launcher.units import duration
+
+SLOW_PHASES = 6  # loading and saving get this many timeouts
+_LOOK_EVERY = 0.5
+_COLLECTIVE = re.compile(r"torch/distributed/|torch/nn/parallel/|torch/autograd/graph|deepspeed/|launcher/train/group")
+
+
+class Watchdog:
+    def __init__(self, folder: RunFolder, plan: Plan, rank: int) -> None:
+        self.folder = folder
+        self.timeout = seconds(plan.spec.hardware.hang_timeout)
+        self.record = Record(rank=rank, host=socket.gethostname(), pid=os.getpid(), oom_kills=oom_kills())
+        self.stop_requested = threading.Event()
+        self.neighbours: dict[int, int] = {}
+        """The process id of each other rank on this host."""
+        self._allowed: float | None = None
+        self._since = time.monotonic()
+        self._ending = threading.Lock()
+        self._thread: threading.Thread | None = None
+
+    def sign_in(self) -> None:
+        write_record(self.folder, self.record)
+        if self._thread is None:
+            self._thread = threading.Thread(target=self._watch, name="watchdog", daemon=True)
+            self._thread.start()
+
+    def sign_out(self, ending: Any, error: str = "", stack: str = "") -> bool:
+        """Only the first ending counts."""
+        with self._ending:
+            if self.record.ending != "none yet":
+                return False
+            faulthandler.cancel_dump_traceback_later()
+            innermost = stack.strip().splitlines()[-3:]
+            changes = {"ending": ending, "error": error, "stack": stack, "time": time.time()}
+            changes |= {
+                "waiting": bool(_COLLECTIVE.search("".join(innermost))),
+                "oom_kills": oom_kills() - self.record.oom_kills,
+            }
+            self.record = self.record.model_copy(update=changes)
+            write_record(self.folder, self.record)
+            return True
+
+    def enter(self, phase: str, step: int | None = None, patience: float | None = 1) -> None:
+        """`patience` is how many timeouts the phase may take between milestones; None is for ever."""
+        changed = phase != self.record.phase
+        self.record.phase, self.record.step = phase, self.record.step if step is None else step
+        self._allowed = patience and patience * self.timeout
+        if changed and self._thread:
+            with self._ending:
+                write_record(self.folder, self.record)
+        self.milestone()
+
+    def milestone(self) -> None:
+        self.record.progress += 1
+        self._since = time.monotonic()
+        # This one needs no interpreter lock, so it fires even where the thread below cannot run.
+        if self._allowed:
+            faulthandler.dump_traceback_later(self._allowed, file=sys.__stderr__ or 2)
+        else:
+            faulthandler.cancel_dump_traceback_later()
+
+    def _neighbour_died(self) -> bool:
+        for rank, pid in self.neighbours.items():
+            try:
+                gone = psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+            except psutil.NoSuchProcess:
+                gone = True
+            if gone and (record := read_record(self.folder, rank)) and record.ending != "done":
+                return True
+        return False
+
+    def _watch(self) -> None:
+        while self.record.ending == "none yet":
+            time.sleep(_LOOK_EVERY)
+            idle = time.monotonic() - self._since
+            if (self._allowed and idle > self._allowed) or alarm_path(self.folder, hang=True).exists():
+                frame = sys._current_frames()[threading.main_thread().ident or 0]
+                ended = self.sign_out(
+                    "hung", f"No progress for {duration(idle)}.", "".join(traceback.format_stack(frame))
+                )
+                time.sleep(4 * _LOOK_EVERY)  # so that the others record where they stood, and not this rank's exit
+            elif alarm_path(self.folder, hang=False).exists() or self._neighbour_died():
+                time.sleep(_LOOK_EVERY)  # this rank may be about to raise the same error itself
+                ended = self.sign_out("bystander")
+                alarm_path(self.folder, hang=False).touch()
+            else:
+                continue
+            if ended:
+                os._exit(1)

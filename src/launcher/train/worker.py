@@ -1,0 +1,165 @@
+"""One rank's work from start to end: join, load, prove, resume, train, and write the result."""
+
+import gc
+import hashlib
+import json
+import os
+from typing import TextIO
+
+import torch
+from torch import nn
+
+from launcher.errors import RunError
+from launcher.files import write_atomically
+from launcher.models.blocks import find_blocks, recompute, trained_blocks
+from launcher.models.place import Placement
+from launcher.models.quantize import FORMATS
+from launcher.plan.schema import Plan
+from launcher.render.deepspeed import INITIAL_SCALE_POWER
+from launcher.run.checkpoints import Counters, checkpoint_path
+from launcher.run.folder import RunFolder
+from launcher.run.resume import check_checkpoint
+from launcher.spec.quantities import seconds
+from launcher.tasks.objective import Objective
+from launcher.tasks.own import build_own_model
+from launcher.tasks.protocol import Task
+from launcher.train.checkpoint import Checkpointer
+from launcher.train.group import Group
+from launcher.train.loop import Loop
+from launcher.train.proof import Census, prove_placement
+from launcher.train.reporter import Reporter
+from launcher.train.result import write_result
+from launcher.train.seeds import seed_everything
+from launcher.train.strategies import make_strategy
+from launcher.train.strategies.base import Strategy
+from launcher.train.task import make_task
+from launcher.train.watchdog import SLOW_PHASES, Watchdog
+
+
+def join(plan: Plan, watchdog: Watchdog) -> Group:
+    """Meet the other ranks and test the connection, within `hardware.start_timeout`."""
+    watchdog.enter("start-up", patience=seconds(plan.spec.hardware.start_timeout) / watchdog.timeout)
+    group = Group(plan)
+    group.barrier()  # by now rank 0 has begun the attempt
+    watchdog.sign_in()
+    peers = group.gather((watchdog.record.host, os.getpid()))
+    watchdog.neighbours = {
+        rank: pid
+        for rank, (_, pid) in enumerate(peers)
+        if plan.ranks[rank].node == group.mine.node and rank != group.rank
+    }
+    return group
+
+
+def _check_agreement(group: Group, watchdog: Watchdog, what: str, value: str) -> None:
+    found = group.gather((value, watchdog.record.host))
+    if odd := [f"rank {rank} on {host}" for rank, (each, host) in enumerate(found) if each != found[0][0]]:
+        raise RunError(
+            f"{odd[0]} sees another {what} than rank 0 on {found[0][1]}.", "All nodes must read the same files."
+        )
+
+
+def _load(task: Task, strategy: Strategy, reporter: Reporter, watchdog: Watchdog) -> None:
+    plan, spec, device = strategy.plan, strategy.plan.spec, strategy.group.device
+    seed_everything(spec.train.seed)
+    model = build_own_model(task, spec) if spec.task.target else task.build_model()
+    objective = Objective(task.loss, model, device.torch, strategy.compute_dtype).train()
+    strategy.adopt(objective)
+    blocks, census = find_blocks(model), Census(plan.shard_size)
+    for block in trained_blocks(blocks)[: plan.checkpointed_blocks]:
+        recompute(block)
+
+    def placed(unit: nn.Module, parameters: list[nn.Parameter]) -> None:
+        if spec.lora.dora and not spec.model.adapter:
+            from launcher.models.adapters import reset_magnitudes
+
+            reset_magnitudes(unit, parameters)
+        census.add(parameters)
+        if unit is not model:
+            if spec.speed.compile:
+                unit.forward = torch.compile(unit.forward, dynamic=True)
+            strategy.shard(unit)
+        watchdog.milestone()
+
+    placement = Placement(device.torch, strategy.compute_dtype, strategy.trained_dtype, FORMATS.get(spec.method))
+    placement.apply(model, list(blocks.values()), placed)
+    strategy.wrap()
+    device.release_cache()
+    if note := task.on_device(model, device.torch):
+        reporter.note(note)
+    prove_placement(strategy, census)
+    reporter.note(f"Placement is as planned: {plan.strategy} on {plan.world_size} x {plan.device_type}.", "placed")
+
+
+def _record_memory(folder: RunFolder, group: Group) -> None:
+    measured, counts = group.device.peak_memory()
+    entry = {
+        "rank": group.rank,
+        "predicted_bytes": group.mine.peak_bytes,
+        "measured_bytes": measured,
+        "measured": counts,
+    }
+    ranks = group.gather(entry)
+    if group.is_first:
+        write_atomically(folder.memory_file, json.dumps({"format": 1, "ranks": ranks}, indent=2) + "\n")
+
+
+def _train(folder: RunFolder, plan: Plan, group: Group, watchdog: Watchdog, reporter: Reporter) -> tuple[int, bool]:
+    """Returns the step reached, and whether that is the last."""
+    _check_agreement(group, watchdog, "plan.json", hashlib.sha256(folder.plan_file.read_bytes()).hexdigest())
+    if group.size > 1:
+        reporter.note(
+            f"All {group.size} ranks answer; a checked 4 MiB all-reduce took {group.test_all_reduce() * 1000:.0f} ms."
+        )
+    watchdog.enter("reading the data", patience=None)
+    task = make_task(folder, plan)
+    fingerprint = task.fingerprint()
+    _check_agreement(group, watchdog, "training data", fingerprint)
+
+    watchdog.enter("loading", patience=SLOW_PHASES)
+    strategy = make_strategy(plan, group, folder)
+    checkpointer = Checkpointer(strategy, fingerprint, reporter.note)
+    counters = Counters(loss_scale=2.0**INITIAL_SCALE_POWER if plan.precision == "fp16" else 1.0)
+    if checkpoint := checkpointer.find():
+        manifest = checkpoint.manifest()
+        check_checkpoint(plan, manifest, fingerprint, allow_changes=checkpoint.step <= plan.changes_allowed_at)
+        scaling = {} if manifest.precision == plan.precision else {"loss_scale": counters.loss_scale, "good_steps": 0}
+        counters = manifest.counters.model_copy(update=scaling)
+    loop = Loop(task, strategy, checkpointer, reporter, watchdog)
+    if counters.step >= loop.order.total_steps:
+        return counters.step, True
+
+    group.device.start_measuring()
+    _load(task, strategy, reporter, watchdog)
+    loop.trial()
+    if checkpoint:
+        watchdog.enter("loading", patience=SLOW_PHASES)
+        checkpointer.restore(checkpoint)
+    strategy.set_counters(counters)
+    _record_memory(folder, group)
+    gc.freeze()  # or each full collection would walk the libraries' millions of objects, at another step on each rank
+    reporter.begin(counters.step, loop.order.total_steps)
+    finished = loop.run(counters)
+    gc.unfreeze()
+    _record_memory(folder, group)
+    if skipped := counters.step - counters.updates:
+        reporter.note(
+            f"{skipped} of {counters.step} steps were skipped while fp16's loss scale adjusted.", step=counters.step
+        )
+    return counters.step, finished
+
+
+def train(folder: RunFolder, plan: Plan, group: Group, watchdog: Watchdog, console: TextIO) -> None:
+    reporter = Reporter(folder, console, group.is_first)
+    step, finished = _train(folder, plan, group, watchdog, reporter)
+    group.barrier()
+    if not group.is_first:
+        return
+    watchdog.neighbours = {}
+    if finished:
+        watchdog.enter("writing the model", patience=None)
+        gc.collect()
+        write_result(folder, plan, checkpoint_path(folder, step))
+    folder.set_status(state="finished" if finished else "stopped")
+    told = f"Finished {step} steps. The result is in {folder.model}" if finished else f"Stopped after step {step}."
+    reporter.note(told, "ended", step=step)
