@@ -1,9 +1,10 @@
 # The shapes of the shipped recipes' models, so that they plan offline and without access to gated repositories.
 # Training always uses the model's own config.json.
-HuggingFaceTB/SmolLM2-135M:
+HuggingFaceTB/SmolLM2-135M: &smollm
   {model_type: llama, dtype: bfloat16, vocab_size: 49152, hidden_size: 576, intermediate_size: 1536,
    num_hidden_layers: 30, num_attention_heads: 9, num_key_value_heads: 3, max_position_embeddings: 8192,
    tie_word_embeddings: true}
+HuggingFaceTB/SmolLM2-135M-Instruct: *smollm
 meta-llama/Llama-2-7b-hf:
   {model_type: llama, dtype: float16, vocab_size: 32000, hidden_size: 4096, intermediate_size: 11008,
    num_hidden_layers: 32, num_attention_heads: 32, num_key_value_heads: 32, max_position_embeddings: 4096}

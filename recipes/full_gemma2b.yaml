@@ -2,6 +2,8 @@
 model:
   name: google/gemma-2-2b-it  # gated: accept the licence on the hub first
 method: full
+kl:
+  beta: 0.1  # against a frozen copy of the starting weights
 data:
   path: openai/gsm8k
   config: main

@@ -1,3 +1,4 @@
 # 2 GPUs in one machine.
 device_type: cuda
+nodes: 1
 devices_per_node: 2

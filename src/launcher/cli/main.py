@@ -18,6 +18,7 @@ COMMANDS = {
     "rehearse": ("KEY=VALUE…", "Run the planned strategy for a few steps on CPU, with a shrunken model."),
     "prepare": ("KEY=VALUE…", "Fetch the model and tokenise the data, so that the run needs no network."),
     "data": ("KEY=VALUE…", "Show what will be trained on."),
+    "submit": ("KEY=VALUE…", "Plan, fetch, and send the job to Slurm."),
     "resume": ("RUN [KEY=VALUE…]", "Continue a run, on other hardware if given."),
     "runs": ("[FOLDER]", "List runs."),
     "status": ("RUN", "Show how a run is doing."),
@@ -27,6 +28,7 @@ COMMANDS = {
     "list": ("", "List recipes and hardware."),
     "keys": ("[PREFIX]", "List the keys that can be set."),
     "fork": ("RECIPE NAME", "Copy a recipe to ./recipes/NAME.yaml."),
+    "job": ("STEP [KEY=VALUE…]", "The steps that a Slurm batch script runs."),
 }
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from launcher.cli.plan_view import show_plan
 from launcher.cli.screen import say
-from launcher.hardware.inventory import take_inventory
+from launcher.hardware.inventory import Inventory, take_inventory
 from launcher.plan.layout import check_early
 from launcher.plan.schema import Plan
 from launcher.run.create import check_unused, new_folder, write_plan
@@ -19,8 +19,8 @@ def add_options(parser: ArgumentParser) -> None:
     parser.add_argument("--out", metavar="DIR", type=Path, help="write the generated files here, ready to run")
 
 
-def plan_only(spec: Spec) -> Plan:
-    inventory = take_inventory(spec.hardware, to_run_here=False)
+def plan_only(spec: Spec, inventory: Inventory | None = None) -> Plan:
+    inventory = inventory or take_inventory(spec.hardware, to_run_here=False)
     check_early(spec, inventory)
     from launcher.plan.planner import make_plan
 
@@ -39,7 +39,7 @@ def run(options: Namespace) -> None:
     plan = plan_only(spec)
     if options.out:
         folder = new_folder(spec, "")
-        write_plan(folder, plan)
+        write_plan(folder, plan, with_job_script=spec.hardware.is_cluster)
     if options.json:
         print(plan.model_dump_json(indent=2))
         return
@@ -47,3 +47,5 @@ def run(options: Namespace) -> None:
     if options.out:
         script = shlex.quote(str(folder.path / "torchrun.sh"))
         say(f"\nTo train: bash {script}" + " HEAD_ADDRESS, on each node" * (plan.nodes > 1))
+        if spec.hardware.is_cluster:
+            say(f"With Slurm: sbatch {shlex.quote(str(folder.path / 'job.sbatch'))}")

@@ -1,23 +1,30 @@
 """`launch resume`"""
 
+import os
+import shlex
 import sys
 from argparse import ArgumentParser, Namespace
+from typing import Any
 
 from launcher.cli.main import DONE
 from launcher.cli.plan_view import show_plan
 from launcher.cli.screen import say
 from launcher.cli.steps import inventory_here, prepared_plan
+from launcher.cli.submit import cluster_inventory, predecessor, send
 from launcher.cli.watch import watch
 from launcher.errors import Refusal
-from launcher.hardware.inventory import Inventory
+from launcher.hardware.cards import recognise
+from launcher.hardware.inventory import Inventory, take_inventory
 from launcher.plan.schema import Plan
+from launcher.render.scripts import quote
+from launcher.run import slurm
 from launcher.run.checkpoints import newest_complete
 from launcher.run.create import changed_task_files, check_disk, with_saved_task, write_plan
 from launcher.run.folder import RunFolder
 from launcher.run.resume import check_checkpoint, check_overrides, resumed_spec
 from launcher.run.schedule import describe_extension
 from launcher.spec.compose import compose
-from launcher.spec.schema import Spec
+from launcher.spec.schema import Slurm, Spec
 
 
 def add_options(parser: ArgumentParser) -> None:
@@ -25,6 +32,8 @@ def add_options(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--allow-changes", action="store_true", help="go on although overrides or changed data alter the result"
     )
+
+    parser.add_argument("--no-start", action="store_true", help="only write the files anew, as for nodes without Slurm")
 
 
 def _spec_to_go_on_with(folder: RunFolder, old: Plan, options: Namespace) -> tuple[Spec, list[str]]:
@@ -82,15 +91,52 @@ def run(options: Namespace) -> int:
     if status.state == "finished" and folder.model.is_dir() and spec.train == old.spec.train:
         say(f"{folder.path} has finished its {status.steps} steps. To train on, give a larger train.steps.")
         return DONE
+    if job_state := slurm.job_state(status.job):
+        raise Refusal(f"{folder.path} has job {status.job} in the queue: {job_state}.", "`launch stop` ends it.")
+    new_hardware = any(argument.startswith("hardware=") for argument in options.overrides)
+    in_a_job = "SLURM_JOB_ID" in os.environ
+    submits = spec.hardware.is_cluster if new_hardware else bool(status.job or old.spec.hardware.slurm != Slurm())
+    submits = submits and not in_a_job and not options.no_start
     with folder.claim("launcher"):
         with folder.claim("workers"):
             pass
         sys.path.insert(0, old.working_dir)  # where a task given as module:Class was found
-        plan, more = plan_to_go_on(folder, old, spec, inventory_here(spec), options.allow_changes)
+        plan, more = plan_to_go_on(
+            folder, old, spec, _inventory(old, spec, submits, options.no_start), options.allow_changes
+        )
         show_plan(plan)
         say("")
-        write_plan(folder, plan)
+        write_plan(folder, plan, with_job_script=submits and not _keeps_job_script(folder, old, spec))
         for note in notes + more:
             say(note, "yellow")
             folder.record_event("note", note)
-        return watch(folder)
+        if options.no_start:
+            say(
+                f"To train: bash {shlex.quote(str(folder.path / 'torchrun.sh'))}"
+                + " HEAD_ADDRESS, on each node" * (plan.nodes > 1)
+            )
+        elif not submits:
+            return watch(folder)
+    if submits:
+        send(folder, predecessor(status.after))
+    return DONE
+
+
+def _inventory(old: Plan, spec: Spec, submits: bool, only_writes: bool) -> Inventory:
+    if not submits:
+        return take_inventory(spec.hardware, to_run_here=False) if only_writes else inventory_here(spec)
+    changes: dict[str, Any] = {}
+    if spec.hardware == old.spec.hardware and old.hosts:  # as the last job found its nodes
+        known = recognise(old.ranks[0].device)
+        changes = {
+            "hardware.devices_per_node": min(old.ranks_per_node),
+            "hardware.gpu_model": (known,) if known else (),
+        }
+    return cluster_inventory(spec.replace(changes))
+
+
+def _keeps_job_script(folder: RunFolder, old: Plan, spec: Spec) -> bool:
+    """It may have the user's edits. They hold as long as the hardware and the folder are the same."""
+    script = folder.path / "job.sbatch"
+    same_needs = all(spec.get(key) == old.spec.get(key) for key in ("hardware", "strategy", "offload"))
+    return same_needs and script.is_file() and f"--run {quote(folder.path)})" in script.read_text(encoding="utf-8")

@@ -10,11 +10,11 @@ from launcher.spec.schema import Spec
 
 def inventory_here(spec: Spec) -> Inventory:
     """The devices to train on now. Whatever is refused here is refused before torch is imported."""
-    if spec.hardware.nodes > 1:
+    if (nodes := spec.hardware.node_count) > 1:
         raise Refusal(
-            f"the hardware has {spec.hardware.nodes} nodes, and this command starts processes on one.",
-            "With Slurm, use `launch submit`. Without, write the files with `launch plan --out RUN`,",
-            "and run `bash RUN/torchrun.sh HEAD_ADDRESS` on each node.",
+            f"the {'allocation' if spec.hardware.nodes == 'auto' else 'hardware'} has {nodes} nodes, and this command starts processes on one.",
+            "With Slurm, use `launch submit`, or `sbatch scripts/slurm/multinode.sh`.",
+            "Without, write the files with `launch plan --out RUN`, and run `bash RUN/torchrun.sh HEAD_ADDRESS` on each node.",
         )
     inventory = take_inventory(spec.hardware, to_run_here=True)
     check_early(spec, inventory)

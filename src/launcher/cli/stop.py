@@ -7,6 +7,7 @@ from argparse import ArgumentParser, Namespace
 from launcher.cli.main import DONE, FAILED
 from launcher.cli.screen import say
 from launcher.errors import Refusal
+from launcher.run import slurm
 from launcher.run.folder import RunFolder
 from launcher.run.summary import summarise
 
@@ -21,6 +22,11 @@ def add_options(parser: ArgumentParser) -> None:
 def run(options: Namespace) -> int:
     folder = RunFolder.existing(options.run)
     summary = summarise(folder)
+    if summary.state == "queued" and (job := folder.status().job):
+        slurm.cancel(job)
+        folder.set_status(state="stopped")
+        say(f"Cancelled job {job}, which had not begun to train.")
+        return DONE
     if summary.state not in _ACTIVE and not folder.is_in_use():
         raise Refusal(f"{folder.path} is not running: it is {summary.state}.")
     say("Asked the run to save a checkpoint after this step and stop.")

@@ -11,6 +11,7 @@ from launcher.units import GIB, counted
 
 ASSUMED_CARD = "a100_40gb"
 MOST_RANKS = 4096
+_ASSUMED_RAM = 64 * GIB
 
 
 class Node(BaseModel, frozen=True):
@@ -58,17 +59,25 @@ def _stated_count(hardware: Hardware) -> int | None:
     if len(set(hardware.gpu_ids)) < len(hardware.gpu_ids):
         raise Refusal("hardware.gpu_ids names a card twice, and each rank needs its own.")
     count = next(iter(given.values()), None)
-    if (count or 1) * hardware.nodes > MOST_RANKS:
+    if (count or 1) * hardware.node_count > MOST_RANKS:
         raise Refusal(
-            f"{(count or 1) * hardware.nodes:,} devices are more than the {MOST_RANKS:,} that can be planned."
+            f"{(count or 1) * hardware.node_count:,} devices are more than the {MOST_RANKS:,} that can be planned."
         )
     return count
 
 
-def take_inventory(hardware: Hardware, *, to_run_here: bool) -> Inventory:
-    """For a plan alone, cards that are not at hand come from the catalogue. For a run here, they are refused."""
+def take_inventory(hardware: Hardware, *, to_run_here: bool, elsewhere: bool = False) -> Inventory:
+    """For a plan alone, cards that are not at hand come from the catalogue. For a run here, they are refused.
+
+    With `elsewhere`, as on a login node, this machine is not looked at.
+    """
     count = _stated_count(hardware)
-    local = hardware.nodes == 1
+    local = hardware.node_count == 1
+    if elsewhere and hardware.device_type == "cpu":
+        node = Node(ranks=count or 1, ram_bytes=stated_ram(hardware) or _ASSUMED_RAM)
+        return Inventory(device_type="cpu", nodes=(node,) * hardware.node_count, at_hand=False)
+    if elsewhere:
+        return _catalogue_inventory(hardware, count or 1)
     if hardware.device_type == "cpu":
         return _cpu_inventory(hardware, count or 1, local)
     cards = visible_cards()
@@ -110,18 +119,19 @@ def _choose(cards: list[Card], hardware: Hardware, count: int | None) -> list[Ca
 def _cpu_inventory(hardware: Hardware, ranks: int, local: bool) -> Inventory:
     node = Node(ranks=ranks, cores=host.usable_cores(), ram_bytes=stated_ram(hardware, host.free_ram()))
     alike = () if local else ("Every node is like this machine.",)
-    return Inventory(device_type="cpu", nodes=(node,) * hardware.nodes, at_hand=local, assumptions=alike)
+    return Inventory(device_type="cpu", nodes=(node,) * hardware.node_count, at_hand=local, assumptions=alike)
 
 
 def _measured_inventory(hardware: Hardware, cards: list[Card], local: bool, as_stated: bool) -> Inventory:
-    if len(cards) * hardware.nodes > 1 and any(card.is_mig for card in cards):
+    if len(cards) * hardware.node_count > 1 and any(card.is_mig for card in cards):
         raise Refusal("MIG instances cannot exchange gradients: NCCL does not support them.", "Use hardware=1gpu.")
     if not local:
         cards = [card.model_copy(update={"uuid": None}) for card in cards]
     ram = stated_ram(hardware, host.free_ram())
     return Inventory(
         device_type="cuda",
-        nodes=(Node(ranks=len(cards), cards=tuple(cards), cores=host.usable_cores(), ram_bytes=ram),) * hardware.nodes,
+        nodes=(Node(ranks=len(cards), cards=tuple(cards), cores=host.usable_cores(), ram_bytes=ram),)
+        * hardware.node_count,
         at_hand=local,
         assumptions=() if local else ("Every node is like this machine.",),
         warnings=()
@@ -142,4 +152,6 @@ def _catalogue_inventory(hardware: Hardware, count: int) -> Inventory:
     if not hardware.host_ram_gib:
         assumptions.append("Host RAM suffices. Set hardware.host_ram_gib to have it checked.")
     node = Node(ranks=count, cards=cards, ram_bytes=stated_ram(hardware))
-    return Inventory(device_type="cuda", nodes=(node,) * hardware.nodes, at_hand=False, assumptions=tuple(assumptions))
+    return Inventory(
+        device_type="cuda", nodes=(node,) * hardware.node_count, at_hand=False, assumptions=tuple(assumptions)
+    )

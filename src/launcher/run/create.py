@@ -72,10 +72,11 @@ def new_folder(spec: Spec, label: str) -> RunFolder:
         ) from None
 
 
-def write_plan(folder: RunFolder, plan: Plan, extra: dict[str, str] | None = None) -> None:
-    """`extra` holds further generated files; a `job.sbatch` that is there already stays, since users edit it."""
-    files = (extra or {}) | generated_files(plan, folder.path, this_installation())
+def write_plan(folder: RunFolder, plan: Plan, with_job_script: bool = False) -> None:
+    """Otherwise a `job.sbatch` that is there stays as it is, since users edit it."""
+    files = generated_files(plan, folder.path, this_installation(), with_job_script)
     try:
+        folder.logs.mkdir(exist_ok=True)  # without it, a Slurm job dies with no log
         if plan.spec.task.target:
             _save_task_source(folder, plan.spec)
         for name, text in files.items():

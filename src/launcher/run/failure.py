@@ -81,7 +81,8 @@ def _from_error(folder: RunFolder, record: Record) -> Failure:
 
 def _ending_signal(record: Record, starter_output: str) -> str | None:
     """torchrun is the worker's parent, and so alone in knowing."""
-    codes = re.findall(rf"exitcode\s*: -(\d+)\)?(?: local_rank: \d+)? \(pid: {record.pid}\)", starter_output)
+    summary = rf"rank\s*: {record.rank} \(local_rank: \d+\)\s+exitcode\s*: -(\d+) \(pid: {record.pid}\)"
+    codes = re.findall(summary, starter_output)
     return next((each.name for each in signal.Signals if codes and each.value == int(codes[0])), None)
 
 
@@ -164,6 +165,11 @@ def diagnose(folder: RunFolder, starter_log: Path | None) -> Failure:
         return Failure(
             "all of its processes were ended from outside: by a kill, a reboot or the scheduler.", log=starter_log
         )
+    if "torchrun.sh: No such file" in output and (
+        node := re.search(r"srun: error: (\S+): tasks? .*exit code 127", output)
+    ):
+        details = ["Put hardware.runs_dir on a file system that all nodes share."]
+        return Failure(f"{node[1]} does not see the run folder {folder.path}.", details, starter_log)
     cause = classify(output)
     last_lines = [line for line in output.splitlines() if line.strip()][-6:]
     return Failure(

@@ -24,6 +24,11 @@ class Status(BaseModel):
     steps: int | None = None
     job: str | None = None
     """The Slurm job that last had this run."""
+    after: str | None = None
+    """The run that must finish before this one starts."""
+    began_at_step: int = 0
+    idle_restarts: int = 0
+    """How often in a row Slurm has restarted the job from the same step."""
     failure: str | None = None
 
 
@@ -92,8 +97,9 @@ class RunFolder:
         self.append(self.events_file, {"time": round(time.time(), 3), "kind": kind, "text": text, **facts})
 
     def request_stop(self) -> None:
+        """The text tells a user's stop from a batch script's, after which the job is requeued."""
         with suppress(FileNotFoundError):  # no attempt has begun
-            self.stop_file.touch()
+            self.stop_file.write_text("asked by the user")
 
     def begin_attempt(self) -> None:
         shutil.rmtree(self.attempt, ignore_errors=True)

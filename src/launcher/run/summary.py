@@ -4,6 +4,7 @@ import json
 
 from pydantic import BaseModel
 
+from launcher.run import slurm
 from launcher.run.failure import diagnose
 from launcher.run.folder import RunFolder
 from launcher.run.progress import Pace
@@ -42,8 +43,17 @@ def _memory(folder: RunFolder) -> tuple[int, int, str] | None:
 def summarise(folder: RunFolder) -> Summary:
     plan, status, lines = folder.plan(), folder.status(), folder.metrics()
     state, failure = status.state, status.failure
-    if state in ("starting", "running") and not folder.is_in_use():  # nothing was left to write its end
-        state, failure = "failed", diagnose(folder, folder.logs / "torchrun.log").text(folder)
+    job_state = slurm.job_state(status.job)
+    if job_state and not job_state.startswith(("RUNNING", "COMPLETING")):
+        state = "queued"
+    elif not job_state and not folder.is_in_use():
+        # The job may have ended, and written its last status, since that was read.
+        status = folder.status()
+        state, failure = status.state, status.failure
+        if state in ("starting", "running"):  # nothing was left to write its end
+            state, failure = "failed", diagnose(folder, folder.logs / "torchrun.log").text(folder)
+        elif state == "queued":
+            state, failure = "failed", f"job {status.job} ended before it began to train. Any log is in {folder.logs}"
     steps = status.steps or (plan.data and plan.data.steps) or plan.spec.train.steps
     pace = Pace(steps or 0)
     for line in lines:
@@ -52,6 +62,7 @@ def summarise(folder: RunFolder) -> Summary:
     return Summary(
         path=str(folder.path),
         state=state,
+        job=status.job and f"{status.job}: {job_state or 'ended'}",
         model=plan.model.name,
         method=plan.spec.method,
         strategy=plan.strategy,

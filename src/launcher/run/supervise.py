@@ -85,7 +85,7 @@ def _kill_tree(process: subprocess.Popen[bytes]) -> None:
 def supervise(folder: RunFolder, listener: Listener) -> Failure | None:
     """Run one attempt to its end. The caller holds the folder's launcher lock."""
     folder.begin_attempt()
-    folder.set_status(state="starting")
+    folder.set_status(state="starting", job=None)
     log = folder.logs / "torchrun.log"
     environment = {name: value for name, value in os.environ.items() if not LAUNCHER_VARIABLES.fullmatch(name)}
     feed, told, give_up_at = _Feed(folder, listener), False, None

@@ -1,5 +1,6 @@
 """Every key that a user can set. `docs/keys.md` is generated from the docstrings here."""
 
+import os
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -23,6 +24,11 @@ NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False), Expects("a numb
 RoleName = Annotated[
     str, Field(pattern=r"^.+: *(system|user|assistant|tool)$"), Expects("NAME:ROLE (system, user, assistant or tool)")
 ]
+Word = Annotated[str, Field(pattern=r"^[\w.,:&|*+@/()\[\]-]+$"), Expects("a name without spaces or quotes")]
+WallTime = Annotated[
+    str, Field(pattern=r"^(\d+-)?\d+(:\d\d?){0,2}$"), Expects("a Slurm time such as 12:00:00 or 2-00:00:00")
+]
+Directive = Annotated[str, Field(pattern=r"^-[^\n\r\x00]+$"), Expects("one sbatch option")]
 Share = Annotated[float, Field(ge=0, lt=1), Expects("a number from 0 to below 1")]
 
 
@@ -207,9 +213,36 @@ class Speed(Section):
     """Compile each block with `torch.compile`."""
 
 
+class Slurm(Section):
+    partition: Word | None = None
+    """sbatch's `--partition`."""
+    account: Word | None = None
+    """sbatch's `--account`."""
+    qos: Word | None = None
+    """sbatch's `--qos`."""
+    constraint: Word | None = None
+    """sbatch's `--constraint`."""
+    time: WallTime | None = None
+    """Time limit of one stretch. The job then saves, and goes back to the queue."""
+    grace: Time = "5min"
+    """How long before the time limit the job stops to save."""
+    gpu_type: Word | None = None
+    """The site's name for the card, as in `--gres=gpu:TYPE:N`."""
+    cpus_per_device: Count | None = None
+    """By default 4, or 8 with offloading."""
+    memory_gib: Count | None = None
+    """RAM to ask for on each node. By default the plan's peak and a margin."""
+    setup: tuple[Text, ...] = ()
+    """Shell lines to run first, such as `module load cuda`."""
+    container: Text | None = None
+    """A command to put before Python, such as `apptainer exec --nv image.sif`."""
+    directives: tuple[Directive, ...] = ()
+    """Further `#SBATCH` options, such as `--mail-type=END`."""
+
+
 class Hardware(Section):
-    nodes: Count = 1
-    """Machines."""
+    nodes: Auto | Count = "auto"
+    """Machines. `auto`: those of the Slurm allocation, or one."""
     devices_per_node: Auto | Count = "auto"
     """GPUs, or CPU processes, on each machine. `auto`: every visible GPU, or one CPU process."""
     device_type: Auto | DeviceType = "auto"
@@ -236,6 +269,15 @@ class Hardware(Section):
     """How long ranks wait for each other at start-up."""
     hang_timeout: Time = "10min"
     """How long a rank may make no progress before the run is stopped. Loading and saving get six times this."""
+    slurm: Slurm = Field(default_factory=Slurm)
+
+    @property
+    def node_count(self) -> int:
+        return int(os.environ.get("SLURM_JOB_NUM_NODES") or 1) if self.nodes == "auto" else self.nodes
+
+    @property
+    def is_cluster(self) -> bool:
+        return self.node_count > 1 or self.slurm != Slurm()
 
 
 class Spec(Section):

@@ -78,7 +78,9 @@ def language_loss(spec: Spec, model: LanguageModel, batch: Batch) -> dict[str, T
 
 
 class CausalLM(Task):
-    def __init__(self, spec: Spec, corpus: Corpus, dtype: torch.dtype, packed: bool, chunked: bool, flash: bool) -> None:
+    def __init__(
+        self, spec: Spec, corpus: Corpus, dtype: torch.dtype, packed: bool, chunked: bool, flash: bool
+    ) -> None:
         self.spec, self.corpus, self.dtype, self.chunked = spec, corpus, dtype, chunked
         self.pads, self.flash = not packed, flash
 
@@ -91,7 +93,9 @@ class CausalLM(Task):
         if not self.flash:
             return None
         text = model.policy.config.get_text_config()
-        fault = varlen_fault(device, self.dtype, getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads)
+        fault = varlen_fault(
+            device, self.dtype, getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
+        )
         model.varlen = fault is None
         return fault and f"Attention runs one example at a time, because the flash kernel failed its check: {fault}."
 

@@ -16,6 +16,8 @@ from launcher.errors import Refusal, first_line
 from launcher.spec.schema import Spec
 from launcher.tasks.protocol import Task
 
+_NOT_THE_USERS = ("<", str(Path(__file__).parents[1]), sysconfig.get_path("stdlib"))
+
 
 def load_task(spec: Spec) -> Task:
     source, _, name = (spec.task.target or "").rpartition(":")
@@ -59,8 +61,7 @@ def _import_file(path: Path) -> object:
 
 
 def is_users_file(filename: str) -> bool:
-    library = Path(__file__).parents[1]
-    return not (filename.startswith(("<", str(library), sysconfig.get_path("stdlib"))) or "-packages/" in filename)
+    return not (filename.startswith(_NOT_THE_USERS) or "-packages/" in filename)
 
 
 def describe_error(error: BaseException) -> str:

@@ -9,8 +9,8 @@ import torch
 import torch.distributed as dist
 
 from launcher.errors import RunError
+from launcher.hardware.network import interface_towards
 from launcher.plan.schema import Plan
-from launcher.run.network import interface_towards
 from launcher.spec.quantities import seconds
 from launcher.train.device import Device
 from launcher.train.watchdog import SLOW_PHASES

@@ -127,5 +127,3 @@ class LanguageResult:
         whole = f".modules_to_save.{TRAINED}"
         found = loaded | {name.replace(whole, ""): value for name, value in loaded.items() if whole in name}
         check_equal(folder, found, self._weights(torch.float32))
-
-

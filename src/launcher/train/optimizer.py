@@ -25,6 +25,11 @@ def make_optimizer(train: Train, tensors: list[tuple[Tensor, int]]) -> torch.opt
     return optimizer
 
 
+def give_moments(optimizer: torch.optim.Optimizer, tensor: Tensor, moments: dict[str, Tensor]) -> None:
+    """AdamW's state for one tensor, ahead of the step that would make it."""
+    optimizer.state[tensor] = {"step": torch.zeros((), dtype=torch.float32, device=tensor.device), **moments}
+
+
 def set_learning_rate(optimizer: torch.optim.Optimizer, rate: float) -> None:
     for group in optimizer.param_groups:
         group["lr"] = rate

@@ -28,5 +28,3 @@ def check_equal(folder: Path, found: dict[str, Tensor], expected: dict[str, Tens
     for name, value in expected.items():
         if name not in found or not torch.equal(found[name].to(value.dtype), value):
             raise RunError(f"{name} did not read back from {folder} as it was trained.", "The checkpoint is unharmed.")
-
-

@@ -1,5 +1,6 @@
 """A whole copy on each device, and one all-reduce a step."""
 
+import inspect
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -12,12 +13,14 @@ class Ddp(Native):
     passes = 0
 
     def wrap(self) -> None:
+        renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters  # in torch 2.13
+        own_buffers: dict[str, Any] = {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
         self.module = DistributedDataParallel(
             self.objective,
             gradient_as_bucket_view=True,
-            broadcast_buffers=False,
             init_sync=False,  # every rank loaded the same weights, which the placement proof checks
             find_unused_parameters=self.plan.spec.task.target is not None,
+            **own_buffers,
         )
         self.start_optimizer()
 

@@ -9,7 +9,14 @@ from torch import Tensor
 
 from launcher.render.deepspeed import SCALE_WINDOW
 from launcher.run.checkpoints import Counters
-from launcher.train.optimizer import MOMENTS, make_optimizer, quantized_state, set_learning_rate, set_update_count
+from launcher.train.optimizer import (
+    MOMENTS,
+    give_moments,
+    make_optimizer,
+    quantized_state,
+    set_learning_rate,
+    set_update_count,
+)
 from launcher.train.strategies.base import Reader, Strategy, Update
 
 
@@ -30,11 +37,7 @@ class Native(Strategy):
             moments: dict[str, Any] = {kind: torch.zeros_like(parameter) for kind in MOMENTS}
             self.moments |= {f"{kind}.{name}": moment for kind, moment in moments.items()}
             if (tensor := self.locals[name]).numel():
-                step = torch.zeros((), dtype=torch.float32, device=tensor.device)
-                self.optimizer.state[tensor] = {
-                    "step": step,
-                    **{kind: self.local(each) for kind, each in moments.items()},
-                }
+                give_moments(self.optimizer, tensor, {kind: self.local(each) for kind, each in moments.items()})
 
     def syncing(self, last: bool) -> AbstractContextManager[Any]:
         return nullcontext()

@@ -17,7 +17,14 @@ from launcher.plan.schema import Plan
 from launcher.run.checkpoints import Counters
 from launcher.run.folder import RunFolder
 from launcher.train.group import Group
-from launcher.train.optimizer import MOMENTS, make_optimizer, quantized_state, set_learning_rate, set_update_count
+from launcher.train.optimizer import (
+    MOMENTS,
+    give_moments,
+    make_optimizer,
+    quantized_state,
+    set_learning_rate,
+    set_update_count,
+)
 from launcher.train.strategies.base import Reader, Strategy, Update
 
 _READ_ELEMENTS = 2**26
@@ -78,8 +85,6 @@ class Zero(Strategy):
 
     def shard(self, block: nn.Module) -> None:
         if self.plan.zero_stage == 3:
-            # Gathered as a whole: one collective a block, and the same ones on every rank whichever experts it uses.
-            zero_state.set_z3_leaf_module(block, True)
             self._partition(block)
 
     def wrap(self) -> None:
@@ -92,6 +97,10 @@ class Zero(Strategy):
         self.module = deepspeed.initialize(
             model=self.objective, optimizer=self.optimizer, config=self.config, dist_init_required=False
         )[0]
+        if self.plan.zero_stage < 3 and self.train.optimizer == "adamw":
+            # DeepSpeed maps state to parameters once, after its first group's step, and would miss a second group's.
+            for flat in (flat for group in self.optimizer.param_groups for flat in group["params"]):
+                give_moments(self.optimizer, flat, {kind: torch.zeros_like(flat) for kind in MOMENTS})
 
     def accumulate(self, batch: Any, weight: float, last: bool) -> dict[str, Tensor]:
         self.module.set_gradient_accumulation_boundary(last)

@@ -1,0 +1,2 @@
+# The nodes and GPUs of the Slurm allocation.
+device_type: cuda

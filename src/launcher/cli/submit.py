@@ -1,0 +1,125 @@
+"""`launch submit`"""
+
+import shlex
+import shutil
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+from typing import Any
+
+from launcher.cli.plan import plan_only
+from launcher.cli.plan_view import show_plan
+from launcher.cli.screen import say
+from launcher.errors import Refusal
+from launcher.hardware.inventory import Inventory, take_inventory
+from launcher.plan.schema import Plan
+from launcher.render.slurm import check_path
+from launcher.run import slurm
+from launcher.run.create import check_disk, check_unused, new_folder, write_plan
+from launcher.run.folder import RunFolder
+from launcher.spec.compose import compose, label
+from launcher.spec.schema import Spec
+
+_CHECKED_ROWS = 200
+
+
+def add_options(parser: ArgumentParser) -> None:
+    parser.add_argument("--after", metavar="RUN", help="start only when this run has finished")
+
+
+def cluster_inventory(spec: Spec) -> Inventory:
+    """The compute nodes, of which the login node's own cards and RAM say nothing."""
+    slurm.require()
+    if spec.hardware.gpu_ids:
+        raise Refusal("hardware.gpu_ids chooses cards, and in a job Slurm does.", "Use hardware.devices_per_node.")
+    return take_inventory(spec.hardware, to_run_here=False, elsewhere=True)
+
+
+def _stand_ins(spec: Spec, before: RunFolder | None) -> dict[str, Any]:
+    """Where the spec reads the result of a run that has not finished, what that run started from has the same shape."""
+    if before is None or before.model.is_dir():
+        return {}
+    earlier, result = before.plan().spec, (str(before.path), str(before.model))
+    changes: dict[str, Any] = {}
+    if spec.model.name in result or spec.model.adapter in result:
+        changes["model"] = earlier.model.model_dump()
+    if spec.model.adapter in result:
+        changes["lora"] = earlier.lora.model_dump()
+    return changes | ({"reference": earlier.model.name} if spec.reference in result else {})
+
+
+def _fetch(spec: Spec) -> Spec:
+    """Download all that the job needs, and try the first rows. The rest is tokenised in the job."""
+    from launcher.plan import inputs
+
+    spec = inputs.settle_adapters(inputs.pin_revision(spec))
+    sample = {
+        "data.limit": min(spec.data.limit or _CHECKED_ROWS, _CHECKED_ROWS),
+        "eval.size": "auto",
+        "checkpoint.keep_best": False,
+    }
+    corpus = inputs.prepare_data(spec.replace(sample))[1]
+    inputs.fetch_weights(spec)
+    inputs.check_tokens_are_learned(spec, corpus)
+    return spec
+
+
+def job_plan(spec: Spec, before: RunFolder | None) -> Plan:
+    if spec.output_dir:
+        check_unused(Path(spec.output_dir))
+    check_path(Path(spec.output_dir or spec.hardware.runs_dir))
+    stand_ins = _stand_ins(spec, before)
+    plan = plan_only(spec.replace(stand_ins), cluster_inventory(spec))
+    check_disk(plan, Path(spec.output_dir or spec.hardware.runs_dir))
+    fetched = spec if spec.task.target else _fetch(spec.replace(stand_ins))
+    return plan.model_copy(update={"spec": spec if stand_ins else fetched})
+
+
+def send(folder: RunFolder, before: RunFolder | None = None) -> None:
+    script = folder.path / "job.sbatch"
+    start = slurm.expected_start(script)
+    waits_for = before.status().job if before and before.status().state != "finished" else None
+    folder.set_status(state="queued", job=None, after=before and str(before.path))
+    job = slurm.submit(script, waits_for)
+    if folder.status().job is None:  # unless the job has begun already
+        folder.set_status(job=job)
+    say(
+        f"\nSubmitted job {job}"
+        + (
+            f", to start after job {waits_for}."
+            if waits_for
+            else f"; Slurm expects it to start at {start}."
+            if start
+            else "."
+        )
+    )
+    say(f"Log: {folder.logs / f'slurm-{job}.out'}")
+    say(f"Follow it with: launch status {shlex.quote(str(folder.path))}")
+
+
+def submit(plan: Plan, name: str, before: RunFolder | None) -> RunFolder:
+    folder = new_folder(plan.spec, name)
+    check_unused(folder.path)
+    try:
+        write_plan(folder, plan, with_job_script=True)
+        send(folder, before)
+    except Refusal:
+        shutil.rmtree(folder.path)  # it holds only what was just generated
+        raise
+    return folder
+
+
+def predecessor(name: str | None) -> RunFolder | None:
+    before = RunFolder.existing(name) if name else None
+    if before and before.status().state != "finished" and not slurm.job_state(before.status().job):
+        raise Refusal(
+            f"{before.path} has not finished and has no job in the queue, so nothing would ever start.",
+            "Resume it first.",
+        )
+    return before
+
+
+def run(options: Namespace) -> None:
+    spec, before = compose(options.overrides), predecessor(options.after)
+    plan = job_plan(spec, before)
+    show_plan(plan)
+    submit(plan, label(options.overrides), before)

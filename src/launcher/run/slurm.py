@@ -1,0 +1,66 @@
+"""Slurm's own commands."""
+
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+from launcher.errors import Refusal
+
+_TIMEOUT = 60
+
+
+def _command(*words: str) -> subprocess.CompletedProcess[str]:
+    if shutil.which(words[0]) is None:
+        raise Refusal(
+            f"{words[0]} is not on the PATH, so this is not a Slurm login node.", "To train here, use `launch`."
+        )
+    try:
+        return subprocess.run(words, capture_output=True, text=True, timeout=_TIMEOUT, stdin=subprocess.DEVNULL)
+    except subprocess.TimeoutExpired:
+        raise Refusal(f"Slurm did not answer {words[0]} within {_TIMEOUT} seconds.") from None
+
+
+def require() -> None:
+    _command("sbatch", "--help")
+
+
+def _sbatch(script: Path, *options: str) -> subprocess.CompletedProcess[str]:
+    done = _command("sbatch", *options, str(script))
+    if done.returncode:
+        raise Refusal(
+            "Slurm rejects the job:",
+            *done.stderr.strip().splitlines(),
+            "Check hardware.slurm.* (partition, account, time, cpus_per_device, memory_gib) and the counts against `sinfo`.",
+        )
+    return done
+
+
+def expected_start(script: Path) -> str | None:
+    """Refuses a job that Slurm would not accept."""
+    found = re.search(r"to start at (\S+)", _sbatch(script, "--test-only").stderr)
+    return found[1] if found else None
+
+
+def submit(script: Path, after: str | None) -> str:
+    options = [f"--dependency=afterok:{after}", "--kill-on-invalid-dep=yes"] if after else []
+    return _sbatch(script, "--parsable", *options).stdout.strip().splitlines()[-1].partition(";")[0]
+
+
+def job_field(job: str, field: str) -> str | None:
+    """One of squeue's format fields, or None once the job has ended."""
+    done = _command("squeue", "--noheader", f"--jobs={job}", f"--format={field}")
+    if done.returncode and "Invalid job id" not in done.stderr:
+        raise Refusal(f"squeue fails: {done.stderr.strip()}")
+    return done.stdout.strip() or None
+
+
+def job_state(job: str | None) -> str | None:
+    """Such as `PENDING (Priority)`. None if there is no job, it has ended, or this machine has no Slurm."""
+    state = job_field(job, "%T (%r)") if job and shutil.which("squeue") else None
+    return state and state.removesuffix(" (None)")
+
+
+def cancel(job: str) -> None:
+    if (done := _command("scancel", job)).returncode:
+        raise Refusal(f"scancel fails: {done.stderr.strip()}")

@@ -1,0 +1,114 @@
+import os
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+from hypothesis import HealthCheck, Phase, settings
+
+# Tests reach no hub. `make test` fetches the one real model beforehand.
+os.environ |= {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+from launcher.files import locked
+
+settings.register_profile(
+    "seeded", derandomize=True, phases=[Phase.generate], database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a CUDA card")
+
+
+@pytest.fixture(autouse=True)
+def own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def once(tmp_path_factory):
+    """`once(name, make)` gives a folder that `make` has filled, once for all test processes."""
+    base = tmp_path_factory.getbasetemp()
+    shared = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "shared"
+    shared = Path(os.environ.get("LAUNCH_TEST_RUNS", shared))  # set it to keep the runs while working on assertions
+    shared.mkdir(exist_ok=True)
+
+    def made(name, make):
+        with locked(shared / f"{name}.lock", wait=True):
+            if not (shared / f"{name}.done").exists():
+                assert not (shared / name).exists(), f"making {name} failed in an earlier test"
+                (shared / name).mkdir()
+                make(shared / name)
+                (shared / f"{name}.done").touch()
+        return shared / name
+
+    return made
+
+
+@pytest.fixture(scope="session")
+def world(once):
+    """A tiny Llama, its data, and the overrides that train it as `support.reference` does."""
+    from support import reference, tiny
+
+    rows, held_out = tiny.rows(reference.ROWS), tiny.rows(3, seed=1)
+
+    def make(folder):
+        tiny.save_model(folder / "llama")
+        tiny.write_jsonl(folder / "train.jsonl", rows)
+        tiny.write_jsonl(folder / "eval.jsonl", held_out)
+
+    folder = once("world", make)
+    basics = [
+        f"model.name={folder / 'llama'}",
+        f"data.path={folder / 'train.jsonl'}",
+        f"hardware.cache_dir={folder / 'cache'}",
+    ]
+    arguments = [*basics, f"eval.path={folder / 'eval.jsonl'}", *reference.SETTINGS]
+    return SimpleNamespace(
+        folder=folder, model=folder / "llama", rows=rows, held_out=held_out, basics=basics, arguments=arguments
+    )
+
+
+@pytest.fixture(scope="session")
+def real_run(once, world):
+    """`real_run(strategy)`: a full fine-tune of the tiny Llama through the real command."""
+    from support.commands import launch
+
+    def run(strategy):
+        ranks = {"single": 1, "hsdp": 4}.get(strategy, 2)
+        arguments = [
+            *world.arguments,
+            "method=full",
+            f"strategy={strategy}",
+            "hardware=cpu",
+            f"hardware.devices_per_node={ranks}",
+        ]
+
+        def make(folder):
+            (folder / "output.txt").write_text(launch(*arguments, f"output_dir={folder / 'run'}").out)
+
+        return once(f"real-{strategy}", make) / "run"
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def faulty():
+    """Overrides for the task that fails on demand."""
+    target = Path(__file__).parent / "support/faulty_task.py"
+    return [f"task.target={target}:Faulty", "train.global_batch_size=4", "train.lr=0.01", "train.steps=6"]
+
+
+@pytest.fixture(scope="session")
+def smollm():
+    from huggingface_hub import try_to_load_from_cache
+
+    name = "HuggingFaceTB/SmolLM2-135M"
+    if not isinstance(try_to_load_from_cache(name, "model.safetensors"), str):
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{name} is not in the cache; `make test` fetches it")
+    return name

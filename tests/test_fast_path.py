@@ -1,0 +1,170 @@
+"""Packing and the chunked loss against stock models, padded and with their own loss."""
+
+import numpy as np
+import pytest
+import torch
+from torch.nn import functional
+from transformers import AutoModelForCausalLM
+
+from launcher.data.encode import Tokens
+from launcher.models.config import for_training
+from launcher.plan.tracker import Tracker
+from launcher.spec.schema import Model
+from launcher.tasks import attention, head
+from launcher.tasks.language_model import LanguageModel, collate
+from launcher.tasks.probe import probe
+
+from support import tiny
+from support.commands import plan, refused
+
+LENGTHS, PROMPTS = (19, 3, 12, 19), (4, 1, 11, 1)
+
+
+@pytest.fixture(autouse=True)
+def small_chunks(monkeypatch):
+    monkeypatch.setattr(head, "_CHUNK_LOGITS", 0)
+    monkeypatch.setattr(head, "_FEWEST_ROWS", 7)
+    monkeypatch.setattr(attention, "_QUERY_BLOCK", 8)
+
+
+def sequences(lengths=LENGTHS, prompts=PROMPTS):
+    chance = np.random.RandomState(0)
+    return [
+        Tokens(chance.randint(3, 259, n).astype(np.int32), np.arange(n) >= p)
+        for n, p in zip(lengths, prompts, strict=True)
+    ]
+
+
+def stock(kind, seed=0, **changes):
+    torch.manual_seed(seed)
+    return AutoModelForCausalLM.from_config(
+        for_training(tiny.config(kind, **changes), Model()), attn_implementation="eager"
+    )
+
+
+def padded():
+    ids, labels = torch.zeros(4, 19, dtype=torch.long), torch.full((4, 19), -100)
+    for row, (sequence, prompt) in enumerate(zip(sequences(), PROMPTS, strict=True)):
+        ids[row, : len(sequence.ids)] = torch.tensor(sequence.ids)
+        labels[row, prompt : len(sequence.ids)] = ids[row, prompt : len(sequence.ids)]
+    return {"input_ids": ids, "attention_mask": (ids > 0).long(), "labels": labels}
+
+
+def assert_same_gradients(ours, theirs):
+    for (name, own), other in zip(ours.named_parameters(), theirs.parameters(), strict=True):
+        torch.testing.assert_close(
+            own.grad, other.grad, atol=2e-5, rtol=1e-4, msg=lambda text, name=name: f"{name}: {text}"
+        )
+
+
+@pytest.mark.parametrize("kind", [*tiny.ARCHITECTURES, "cohere", "granite", "phi"])
+def test_loss_and_gradients_equal_the_stock_models(kind):
+    changes = {"logits_scaling": 4.0} if kind == "granite" else {}
+    ours, theirs = stock(kind, **changes), stock(kind, **changes)
+    assert probe(ours.config, False) == (None, None)
+    batch = collate(sequences(), packed=True)
+    assert batch["inputs"]["input_ids"].shape == (1, sum(LENGTHS))
+    loss = LanguageModel(ours, None, packed=True, chunked=True).next_token_loss(batch, 0)["loss"] / len(
+        batch["targets"]
+    )
+    expected = theirs(**padded()).loss
+    torch.testing.assert_close(loss, expected, atol=1e-5, rtol=0)
+    loss.backward()
+    expected.backward()
+    assert_same_gradients(ours, theirs)
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma2", "phi"])
+@pytest.mark.parametrize("fast", [True, False])
+def test_kl_penalty_equals_torchs(kind, fast):
+    ours, theirs, batch = stock(kind), stock(kind), padded()
+    model = LanguageModel(ours, stock(kind, seed=1).requires_grad_(False), packed=fast, chunked=fast)
+    sums = model.next_token_loss(collate(sequences(), packed=fast), 0.3)
+    targets = batch["labels"][:, 1:] != -100
+    outputs = theirs(**batch)
+    own, frozen = (each.logits[:, :-1][targets].log_softmax(-1) for each in (outputs, stock(kind, seed=1)(**batch)))
+    divergence = functional.kl_div(frozen.detach(), own, log_target=True, reduction="sum")
+    expected = outputs.loss * targets.sum() + 0.3 * divergence
+    torch.testing.assert_close((sums["loss"], sums["kl"]), (expected, divergence), atol=1e-3, rtol=1e-5)
+    (sums["loss"] / 50).backward()
+    (expected / 50).backward()
+    assert_same_gradients(ours, theirs)
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma2", "phi"])
+@pytest.mark.parametrize("fast", [True, False])
+def test_dpo_equals_the_papers_formula(kind, fast):
+    ours, theirs, batch = stock(kind), stock(kind), padded()
+    model = LanguageModel(ours, stock(kind, seed=1).requires_grad_(False), packed=fast, chunked=fast)
+    loss = model.preference_loss(collate(sequences(), packed=fast), 0.1)["loss"]
+
+    def log_likelihoods(each):
+        logits = each(**batch).logits[:, :-1].transpose(1, 2)
+        return -functional.cross_entropy(logits, batch["labels"][:, 1:], reduction="none").sum(dim=1)
+
+    ratios = log_likelihoods(theirs) - log_likelihoods(stock(kind, seed=1)).detach()
+    expected = -functional.logsigmoid(0.1 * (ratios[0::2] - ratios[1::2])).sum()
+    torch.testing.assert_close(loss, expected, atol=1e-4, rtol=0)
+    loss.backward()
+    expected.backward()
+    assert_same_gradients(ours, theirs)
+
+
+@pytest.mark.parametrize("kind", ["llama", "mistral", "gemma2"])
+def test_neither_full_logits_nor_a_dense_mask_is_ever_made(kind):
+    model = LanguageModel(stock(kind), None, packed=True, chunked=True)
+    batch = collate(sequences((150,) * 4, (1,) * 4), packed=True)
+    with Tracker(list(model.parameters())) as tracker:
+        model.next_token_loss(batch, 0)["loss"].backward()
+    assert 600 * 32 * 4 <= tracker.largest.bytes < min(600 * 600, 600 * 259 * 4) / 2
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes"),
+    [
+        ("bloom", {}),
+        ("mamba", {}),
+        ("lfm2", {"layer_types": ["conv", "full_attention"]}),
+        ("gpt_oss", {"head_dim": 8, "num_local_experts": 4}),
+    ],
+)
+def test_models_that_would_leak_take_the_plain_path_and_say_so(kind, changes, tmp_path):
+    tiny.config(kind, **changes).save_pretrained(tmp_path)
+    planned = plan(f"model.name={tmp_path}", "hardware=cpu", "method=full", "data.max_length=16")
+    assert planned["packing"] is False
+    assert "would not give this model's own outputs" in planned["reasons"]["packing"]
+    assert "would change the result" in refused("plan", f"model.name={tmp_path}", "method=full", "memory.packing=true")
+
+
+def test_head_with_a_transform_takes_the_plain_loss():
+    assert "not a plain projection" in probe(tiny.config("bert", is_decoder=True), False).chunked_loss
+
+
+def test_router_loss_equals_the_stock_models():
+    ours, theirs, (sequence,) = stock("mixtral"), stock("mixtral"), sequences((9,), (1,))
+    model = LanguageModel(ours, None, packed=True, chunked=False, router_loss=True)
+    ids = torch.tensor(sequence.ids)[None].long()
+    expected = theirs(input_ids=ids, labels=ids, output_router_logits=True).loss
+    assert expected > theirs(input_ids=ids, labels=ids, output_router_logits=False).loss
+    torch.testing.assert_close(model.next_token_loss(collate([sequence], packed=True), 0)["loss"] / 8, expected)
+
+
+def documented_varlen(query, key, value, cu_seq_q, cu_seq_k, max_q, max_k, *, scale, window_size, enable_gqa=False):
+    """What torch documents for its CUDA-only kernel, with a dense mask."""
+    assert cu_seq_q.dtype == torch.int32
+    assert max_q == cu_seq_q.diff().max()
+    places = torch.arange(len(query))
+    example, ahead = torch.bucketize(places, cu_seq_q, right=True), places[None] - places[:, None]
+    left, right = (len(query) if side < 0 else side for side in window_size)
+    mask = (example[None] == example[:, None]) & (ahead >= -left) & (ahead <= right)
+    by_head = (each.transpose(0, 1) for each in (query, key, value))
+    return functional.scaled_dot_product_attention(*by_head, mask, scale=scale, enable_gqa=enable_gqa).transpose(0, 1)
+
+
+def test_flash_kernel_is_called_as_documented_and_a_wrong_one_is_caught(monkeypatch):
+    cpu, name = torch.device("cpu"), "torch.nn.attention.varlen.varlen_attn"
+    assert attention.varlen_fault(cpu, torch.bfloat16, 16), "the real kernel does not run on a CPU"
+    monkeypatch.setattr(name, documented_varlen)
+    assert attention.varlen_fault(cpu, torch.bfloat16, 16) is None
+    monkeypatch.setattr(name, lambda *args, **options: documented_varlen(*args, **options | {"window_size": (-1, 0)}))
+    assert "differs from the plain path" in attention.varlen_fault(cpu, torch.bfloat16, 16)
