@@ -125,7 +125,7 @@ def test_neither_full_logits_nor_a_dense_mask_is_ever_made(kind):
         ("bloom", {}),
         ("mamba", {}),
         ("lfm2", {"layer_types": ["conv", "full_attention"]}),
-        ("gpt_oss", {"head_dim": 8, "num_local_experts": 4}),
+        ("gpt_oss", {"head_dim": 8, "num_local_experts": 4, "intermediate_size": 48}),
     ],
 )
 def test_models_that_would_leak_take_the_plain_path_and_say_so(kind, changes, tmp_path):

@@ -34,13 +34,6 @@ CHOICES = {
 }
 
 
-class WorldOf:
-    """Tells DeepSpeed's parser the world size without a process group."""
-
-    def __init__(self, size):
-        self.get_data_parallel_world_size = lambda: size
-
-
 def torchrun_arguments(folder, plan):
     """What the script really passes, seen by standing in for Python."""
     stand_in = folder / "python"
@@ -98,7 +91,7 @@ def test_any_accepted_plan_gives_files_that_agree(faulty, tmp_path_factory, choi
         return
     assert "mixed_precision" not in yaml.safe_load((folder / "accelerate.yaml").read_text())
     assert '"auto"' not in (text := Path(accelerate.deepspeed_config_file).read_text())
-    parsed = DeepSpeedConfig(json.loads(text), mpu=WorldOf(plan["world_size"]))
+    parsed = DeepSpeedConfig(json.loads(text))
     assert (f"zero{int(parsed.zero_optimization_stage)}", parsed.gradient_clipping) == (
         plan["strategy"],
         choices["train.clip"],

@@ -1,6 +1,7 @@
 """Running `launch`: as a real process, inside the test's process, or many planned runs on one set of workers."""
 
 import contextlib
+import gc
 import io
 import json
 import subprocess
@@ -57,6 +58,7 @@ def call(*arguments, expect=0):
         pytest.raises(SystemExit) as ended,
     ):
         main()
+    gc.unfreeze()
     assert expect is None or ended.value.code == expect, out.getvalue() + err.getvalue()
     return Result(ended.value.code, out.getvalue(), err.getvalue())
 

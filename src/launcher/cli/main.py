@@ -2,7 +2,9 @@
 
 import argparse
 import difflib
+import gc
 import importlib
+import logging
 import os
 import sys
 from typing import NoReturn
@@ -45,7 +47,7 @@ def _usage() -> str:
     )
 
 
-def _dispatch(arguments: list[str]) -> int:
+def dispatch(arguments: list[str]) -> int:
     if not arguments or arguments[0] in ("-h", "--help", "help"):
         print(_usage())
         return DONE
@@ -75,9 +77,11 @@ def _dispatch(arguments: list[str]) -> int:
 
 
 def main() -> NoReturn:
+    gc.set_threshold(100_000)  # collections take a fifth of the time that importing torch and transformers does
+    logging.getLogger("DeepSpeed").addFilter(lambda record: record.levelno >= logging.ERROR)  # it logs to stdout
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     try:
-        code = _dispatch(sys.argv[1:])
+        code = dispatch(sys.argv[1:])
         sys.stdout.flush()
     except RunError as error:
         print(redact(f"Failed: {error}"), file=sys.stderr)
@@ -91,4 +95,5 @@ def main() -> NoReturn:
     except BrokenPipeError:  # as under `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         code = DONE
+    gc.freeze()  # and another second at exit
     sys.exit(code)

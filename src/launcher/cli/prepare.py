@@ -17,8 +17,7 @@ def run(options: Namespace) -> None:
     spec = inputs.settle_adapters(inputs.pin_revision(spec))
     with tokenising() as progress:
         data, corpus = inputs.prepare_data(spec, progress)
-    inputs.fetch_weights(spec)
-    inputs.check_tokens_are_learned(spec, corpus)
+    inputs.fetch_and_check(spec, corpus)
     say(f"Model: {spec.model.name}" + f" at {spec.model.revision}" * bool(spec.model.revision))
     for note, cache in zip(data.notes, (*data.train_caches, data.eval_cache), strict=False):
         say(f"Data: {note}, in {cache}")

@@ -39,6 +39,5 @@ def prepared_plan(spec: Spec, inventory: Inventory) -> Plan:
     with tokenising() as progress:
         data, corpus = inputs.prepare_data(spec, progress)
     plan = make_plan(spec, inventory, data)
-    inputs.fetch_weights(spec)
-    inputs.check_tokens_are_learned(spec, corpus)
+    inputs.fetch_and_check(spec, corpus)
     return plan

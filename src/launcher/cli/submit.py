@@ -58,8 +58,7 @@ def _fetch(spec: Spec) -> Spec:
         "checkpoint.keep_best": False,
     }
     corpus = inputs.prepare_data(spec.replace(sample))[1]
-    inputs.fetch_weights(spec)
-    inputs.check_tokens_are_learned(spec, corpus)
+    inputs.fetch_and_check(spec, corpus)
     return spec
 
 

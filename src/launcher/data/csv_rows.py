@@ -1,12 +1,12 @@
 """Rows of a table as spreadsheets save it. Cells stay text."""
 
 import csv
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
 from typing import IO
 
-from launcher.data.rows import LARGEST_ROW, Row, too_large
+from launcher.data.rows import LARGEST_ROW, Row, Understands, too_large
 from launcher.errors import Refusal
 
 _DELIMITERS = ",;\t|"
@@ -30,7 +30,7 @@ def _lines(file: IO[str], name: str) -> Iterator[str]:
         yield line
 
 
-def _find_header(lines: list[str], understands: Callable[[Iterable[str]], bool], delimiters: str) -> _Header | None:
+def _find_header(lines: list[str], understands: Understands, delimiters: str) -> _Header | None:
     """The first line that names a known format; failing that the first with several cells, for the refusal to show."""
     candidates = []
     for number, line in enumerate(lines, 1):
@@ -48,7 +48,7 @@ def _find_header(lines: list[str], understands: Callable[[Iterable[str]], bool],
     return max(candidates, key=lambda header: sum(map(bool, header.names)) > 1, default=None)
 
 
-def csv_rows(file: IO[str], name: str, understands: Callable[[Iterable[str]], bool], tabs: bool) -> Iterator[Row]:
+def csv_rows(file: IO[str], name: str, understands: Understands, tabs: bool) -> Iterator[Row]:
     csv.field_size_limit(LARGEST_ROW)
     head = list(islice(_lines(file, name), _LINES_ABOVE_HEADER))
     header = _find_header(head, understands, "\t" + _DELIMITERS if tabs else _DELIMITERS)

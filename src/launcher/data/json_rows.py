@@ -2,14 +2,15 @@
 
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from typing import IO, Any
 
-from launcher.data.rows import LARGEST_ROW, Row, too_large
+from launcher.data.rows import LARGEST_ROW, Row, Understands, too_large
 from launcher.errors import Refusal
 
 _SPACE = re.compile("[\\s\ufeff\x1a]*")
 _BLOCK = 2**16
+_SPEAKERS = {"role", "from", "speaker", "author"}
 
 
 class Number(float):
@@ -108,68 +109,61 @@ class _Stream:
             if not self.take(",") and self.peek() not in ("]", ""):
                 raise self.broken("a comma is missing before this row")
 
-    def wrapped_array(self, holds_rows: Callable[[str, Any], bool]) -> bool:
-        """If the file is one object with the rows in a list inside it, move to that list's first row."""
-        self.take("{")
+    def starts_rows(self, understands: Understands) -> bool:
+        """Whether the list that was just opened holds rows, rather than one conversation's messages or anything else."""
+        if self.peek() != "{":
+            return False
+        while len(self.text) - self.at <= LARGEST_ROW and self._read_more():
+            pass
+        text, at, line = self.text, self.at, self.line
+        first = self.value()
+        self.text, self.at, self.line = text, at, line
+        return understands(first) and not _SPEAKERS & first.keys()
+
+    def next_list_of_rows(self, understands: Understands) -> str | None:
+        """Inside an object: move to the first row of its next list of rows, and give that list's name."""
         while self.peek() == '"':
             name = self.value()
             self.take(":")
-            if self.take("["):
-                return self.peek() == "{" and holds_rows(name, self.first_item())
-            self.value()
+            if not self.take("["):
+                self.value()
+            elif self.starts_rows(understands):
+                return str(name)
+            else:
+                while self.peek() and not self.take("]"):
+                    self.value()
+                    self.take(",")
             self.take(",")
-        return False
-
-    def first_item(self) -> Any:
-        while len(self.text) - self.at < LARGEST_ROW and self._read_more():
-            pass
-        at, line = self.at, self.line
-        item = self.value()
-        self.at, self.line = at, line
-        return item
+        return None
 
 
-def json_rows(file: IO[str], name: str, understands: Callable[[Iterable[str]], bool], lines: bool) -> Iterator[Row]:
-    """`understands` says whether field names make a known format. With `lines`, each top-level value is a row."""
+def json_rows(file: IO[str], name: str, understands: Understands, lines: bool) -> Iterator[Row]:
+    """With `lines`, as in a .jsonl file, no object is taken for a wrapper around the rows."""
     stream = _Stream(file, name)
-    if not lines and stream.peek() == "{":
-        if stream.wrapped_array(lambda field, item: not understands([field]) and understands(item)):
+    if not lines and stream.take("{"):
+        if stream.next_list_of_rows(understands):
             yield from stream.array()
-            _check_no_more_rows(stream)
+            _check_no_more_rows(stream, understands)
             return
         file.seek(0)
         stream = _Stream(file, name)
     while stream.peek():
-        if stream.peek() == "[" and not lines:
-            stream.take("[")
-            yield from stream.array()
-        elif stream.peek() == "[":
-            yield from _list_on_a_line(stream, understands)
-        else:
+        line = stream.line
+        if not stream.take("["):
             yield stream.row()
+        elif not lines or stream.starts_rows(understands):
+            yield from stream.array()
+        else:
+            yield Row({"messages": [row.fields for row in stream.array()]}, name, line)
         stream.take(",")
 
 
-def _list_on_a_line(stream: _Stream, understands: Callable[[Iterable[str]], bool]) -> Iterator[Row]:
-    """In a .jsonl file a list is one conversation, unless it is a JSON array saved under that name."""
-    line = stream.line
-    stream.take("[")
-    first = stream.first_item() if stream.peek() == "{" else None
-    if first and understands(first) and not {"role", "from", "speaker"} & first.keys():
-        yield from stream.array()
-    else:
-        yield Row({"messages": [row.fields for row in stream.array()]}, stream.name, line)
-
-
-def _check_no_more_rows(stream: _Stream) -> None:
-    while stream.take(",") and stream.peek() == '"':
-        name = stream.value()
-        stream.take(":")
-        if stream.peek() == "[":
-            raise Refusal(
-                f"{stream.name}, line {stream.line}: the file holds a second list, {name!r}, so it is unclear what to train on.",
-                "Save each list as a file of its own.",
-            )
-        stream.value()
+def _check_no_more_rows(stream: _Stream, understands: Understands) -> None:
+    stream.take(",")
+    if second := stream.next_list_of_rows(understands):
+        raise Refusal(
+            f"{stream.name}, line {stream.line}: the file holds a second list, {second!r}, beside the first.",
+            "It is unclear what to train on. Save each list as a file of its own.",
+        )
     if not stream.take("}") or stream.peek():
         raise stream.broken("the object around the rows does not end the file")

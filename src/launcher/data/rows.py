@@ -1,9 +1,13 @@
 """A row of someone's data, and where it came from."""
 
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
 from launcher.errors import Refusal
+
+Understands = Callable[[Iterable[str]], bool]
+"""Whether field names make a known format."""
 
 LARGEST_ROW = 2**21  # characters; a tokenizer needs some hundred bytes for each
 

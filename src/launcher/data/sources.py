@@ -4,7 +4,7 @@ import glob
 import hashlib
 import re
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -13,12 +13,11 @@ from typing import IO, Any
 from launcher import shipped
 from launcher.data.csv_rows import csv_rows
 from launcher.data.json_rows import json_rows
-from launcher.data.rows import LARGEST_ROW, Row
+from launcher.data.rows import LARGEST_ROW, Row, Understands
 from launcher.decoding import open_text
 from launcher.errors import Refusal, first_line
 from launcher.spec.schema import Source
 
-Understands = Callable[[Iterable[str]], bool]
 CONTINUES = "\0continues"  # set on every piece of a long text file but its last
 
 _KINDS = {

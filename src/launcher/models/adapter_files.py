@@ -69,11 +69,12 @@ def load_adapter(model: nn.Module, name: str, slots: list[str]) -> None:
                     raise Refusal(
                         f"the adapter {name} was not made for this model: {own} does not fit.", "Check model.name."
                     )
-                if id(parameter) in filled and not torch.equal(parameter, value):
+                if id(parameter) in filled and not parameter.is_meta and not torch.equal(parameter, value):
                     raise Refusal(
                         f"the adapter {name} holds different values for weights that this model ties ({own})."
                     )
-                parameter.data = value
+                if not parameter.is_meta:  # as when only the shapes are checked
+                    parameter.data = value
                 filled.add(id(parameter))
     if empty := [key for key, parameter in parameters.items() if "lora_" in key and id(parameter) not in filled]:
         raise Refusal(f"the adapter {name} has no weights for {empty[0]}.", "Check model.name.")

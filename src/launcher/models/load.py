@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from accelerate import init_empty_weights
+from safetensors import safe_open
 from transformers import AutoModelForCausalLM, logging
 
 from launcher.errors import Refusal, first_line
@@ -42,6 +43,16 @@ def load_mapped(folder: Path, config: Any, dtype: torch.dtype, trust_remote_code
         setattr(model.get_submodule(owner), leaf, tensor)
     model.generation_config, model.name_or_path = stored.generation_config, stored.name_or_path
     return model
+
+
+def stored_tensors(folder: Path, names: list[str]) -> list[torch.Tensor]:
+    """Those of these tensors that the folder's safetensors files hold, mapped rather than read."""
+    found = []
+    for path in folder.glob("model*.safetensors"):
+        with safe_open(path, "pt") as file:
+            keys = file.keys()
+            found += [file.get_tensor(key) for key in keys if any(f".{key}".endswith(f".{name}") for name in names)]
+    return found
 
 
 def _persistent_buffers(model: Any) -> list[tuple[str, torch.Tensor]]:

@@ -1,9 +1,9 @@
 """Tokens that a model has in its vocabulary but never learned."""
 
 from collections.abc import Iterable
-from typing import Any
 
 import torch
+from torch import Tensor
 from torch.nn import functional
 
 # Rows that never occurred all get the same updates, so they end up parallel, or they stay at zero. Measured on
@@ -14,10 +14,9 @@ _SAMPLE = 2048
 
 
 @torch.no_grad()
-def untrained_tokens(model: Any, used: Iterable[int], added: Iterable[int]) -> list[int]:
+def untrained_tokens(embeddings: Iterable[Tensor], used: Iterable[int], added: Iterable[int]) -> list[int]:
     found: set[int] = set()
-    for layer in (model.get_input_embeddings(), model.get_output_embeddings()):
-        weight = layer.weight
+    for weight in embeddings:
         rows = weight.shape[0]
         asked = [token for token in used if token < rows]
         others = torch.tensor(sorted({token for token in added if token < rows} | {rows - 1}))[-_SAMPLE:]

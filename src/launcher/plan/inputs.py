@@ -10,20 +10,24 @@ from launcher.data.prepare import Progress
 from launcher.data.schema import DataFacts
 from launcher.errors import Refusal
 from launcher.models import hub
-from launcher.models.adapter_files import adapter_settings
+from launcher.models.adapter_files import adapter_settings, load_adapter
+from launcher.models.adapters import TRAINED, add_adapters
 from launcher.models.config import find_config
-from launcher.models.load import build
+from launcher.models.load import build, stored_tensors
 from launcher.models.tokenizer import load_tokenizer
 from launcher.models.untrained import untrained_tokens
 from launcher.plan.schema import Plan
 from launcher.spec.schema import Spec
-from launcher.tasks.causal_lm import mapped_loader
+
+
+def _empty_model(spec: Spec) -> Any:
+    config, _ = find_config(spec.model.name or "", spec.model.revision, spec.model.trust_remote_code)
+    with torch.device("meta"):
+        return build(config, torch.float32, spec.model.trust_remote_code)
 
 
 def _embedding_names(spec: Spec) -> list[str]:
-    config, _ = find_config(spec.model.name or "", spec.model.revision, spec.model.trust_remote_code)
-    with torch.device("meta"):
-        model = build(config, torch.float32, spec.model.trust_remote_code)
+    model = _empty_model(spec)
     layers = (model.get_input_embeddings(), model.get_output_embeddings())
     return [name.rpartition(".")[2] for name, module in model.named_modules() if module in layers]
 
@@ -59,13 +63,21 @@ def find_corpus(plan: Plan) -> Corpus:
     return (cached_data(plan.data, plan.spec) or prepare_data(plan.spec))[1]
 
 
-def fetch_weights(spec: Spec) -> None:
+def fetch_and_check(spec: Spec, corpus: Corpus) -> None:
+    """Get the weights, and refuse now what the workers would find wrong with them after a wait in the queue."""
     for name, revision in ((spec.model.name, spec.model.revision), (spec.reference, None)):
         if name:
             hub.snapshot(name, revision, weights=True)
+    if spec.model.adapter:
+        model = _empty_model(spec)
+        if corpus.vocabulary > model.get_input_embeddings().weight.shape[0]:
+            model.resize_token_embeddings(corpus.vocabulary, mean_resizing=False)
+        add_adapters(model, spec.lora)
+        load_adapter(model, spec.model.adapter, [TRAINED])
+    _check_tokens_are_learned(spec, corpus)
 
 
-def check_tokens_are_learned(spec: Spec, corpus: Corpus) -> None:
+def _check_tokens_are_learned(spec: Spec, corpus: Corpus) -> None:
     """Adapters cannot teach a model a token whose embedding was never trained."""
     used = {index: token for summary in corpus.summaries for index, token in summary.special_tokens.items()}
     if spec.method == "full" or not used:
@@ -75,8 +87,10 @@ def check_tokens_are_learned(spec: Spec, corpus: Corpus) -> None:
     names = _embedding_names(spec)
     if any(name in spec.lora.also_train for name in names):
         return
-    model: Any = mapped_loader(spec, torch.float32)(spec.model.name or "", spec.model.revision)
-    if unlearned := untrained_tokens(model, used, tokenizer.get_added_vocab().values()):
+    folder = hub.snapshot(spec.model.name or "", spec.model.revision, weights=True)
+    if unlearned := untrained_tokens(
+        stored_tensors(folder, [f"{name}.weight" for name in names]), used, tokenizer.get_added_vocab().values()
+    ):
         raise Refusal(
             f"the data uses {', '.join(used[index] for index in unlearned[:4])}, which {spec.model.name} never learned.",
             "Adapters leave embeddings frozen, so the model could not tell these tokens apart, or learn to stop.",

@@ -153,14 +153,23 @@ class MemoryModel:
         # A unit is whole until it is sharded, beside its largest tensor in the stored dtype.
         unit = max(each.frozen_bytes + each.trained * self._master + each.largest * 4 for each in self.workload.units)
         loading = {**dict.fromkeys(steps[0], 0.0), "weights": resident["weights"], "buffers": unit}
-        return _whole(max([*steps, loading], key=lambda parts: sum(parts.values())))
+        saving = {**steps[-1], "buffers": self._saving}
+        return _whole(max([*steps, loading, saving], key=lambda parts: sum(parts.values())))
+
+    @property
+    def _saving(self) -> float:
+        """ZeRO gathers each parameter to save it. On a CPU, what it then keeps for the file is on the device too."""
+        if not self.layout.zero_stage:
+            return 0
+        kept = self.checkpoint_bytes / self.layout.world_size * (self.device_type == "cpu")
+        return kept + 8 * max(unit.largest_trained for unit in self.workload.units)
 
     def host(self, ranks: int, device_bytes: int) -> Parts:
         """One node's RAM. On a CPU, `device_bytes` is part of it."""
         layout, on_cpu = self.layout, self.device_type == "cpu"
-        in_ram = on_cpu or layout.offload != "none"
         # Each rank stages its part of a checkpoint in RAM, unless it is there already.
-        staged = 0.0 if in_ram and not layout.zero_stage else self.checkpoint_bytes * ranks / layout.world_size
+        in_ram = on_cpu or (layout.offload != "none" and not layout.zero_stage)
+        staged = 0.0 if in_ram else self.checkpoint_bytes * ranks / layout.world_size
         training = ranks * self._resident[1] + device_bytes * on_cpu
         phases = [
             {"training": training, "saving": staged},

@@ -51,6 +51,8 @@ def _stand_ins(plan: Plan, folder: Path) -> tuple[dict[str, Any], list[str]]:
     config = shrink(
         find_config(spec.model.name or "", spec.model.revision, trusted)[0], trusted, len(tokenizer), _WINDOW
     )
+    for name in ("pad_token_id", "bos_token_id", "eos_token_id"):
+        setattr(config.get_text_config(), name, getattr(tokenizer, name))
     torch.manual_seed(0)
     model = build(config, torch.float32, trusted)
     model.save_pretrained(folder / "model")

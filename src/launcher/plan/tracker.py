@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
+import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -31,6 +33,13 @@ def _users_line() -> str | None:
     return None
 
 
+def _grouped_product(left: Tensor, right: Tensor, offs: Tensor | None = None, **_: Any) -> Tensor:
+    """The experts' matrix product. torch's own shape rule for it takes only bf16, although its kernels take more."""
+    if left.ndim == right.ndim == 2 and offs is not None:
+        return left.new_empty(len(offs), left.shape[0], right.shape[1])
+    return left.new_empty(*(left.shape[:-1] if right.ndim == 3 else left.shape[1:-1]), right.shape[-1])
+
+
 class Tracker(TorchDispatchMode):
     def __init__(self, existing: list[Tensor]) -> None:
         super().__init__()
@@ -48,7 +57,10 @@ class Tracker(TorchDispatchMode):
         del self._storages[key]
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
+        if func is torch.ops.aten._grouped_mm.default and isinstance(args[0], FakeTensor):
+            result = _grouped_product(*args[:3], **(kwargs or {}))
+        else:
+            result = func(*args, **(kwargs or {}))
         for tensor in [result] if isinstance(result, Tensor) else tree_leaves(result):
             if isinstance(tensor, Tensor) and id(storage := tensor.untyped_storage()) not in self._storages:
                 size = int(storage.nbytes())

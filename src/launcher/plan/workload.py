@@ -1,5 +1,6 @@
 """What is to be trained, as far as memory goes: its parameters by unit, and a traced pass at any size."""
 
+import logging
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -51,6 +52,7 @@ class Workload:
 
     @cached_property
     def _mode(self) -> FakeTensorMode:
+        logging.getLogger(FakeTensorMode.__module__).setLevel(logging.CRITICAL)  # a failed trace is reported once
         return FakeTensorMode(allow_non_fake_inputs=True)
 
     @cached_property
@@ -104,8 +106,8 @@ class Workload:
         if self.traceable and (tokens, on_masters) not in self._traces:
             try:
                 self._traces[tokens, on_masters] = self._run(tokens, on_masters)
-            except Refusal:
-                raise
+            except Refusal as refusal:
+                raise Refusal(refusal.problem, *refusal.details) from None  # nothing has started, so no RunError
             except Exception as error:  # above all, code that branches on a tensor's values
                 self.traceable = False
                 self.warnings.append(

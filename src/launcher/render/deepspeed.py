@@ -34,7 +34,6 @@ def ds_config(plan: Plan) -> dict[str, Any]:
     }
     return {
         # The loop marks each step's last micro-batch and weighs the loss itself, so DeepSpeed's own counts stay at 1.
-        "train_batch_size": plan.world_size,
         "train_micro_batch_size_per_gpu": 1,
         "gradient_accumulation_steps": 1,
         "gradient_clipping": plan.spec.train.clip,

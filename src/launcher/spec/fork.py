@@ -1,22 +1,34 @@
 """A recipe's text for use in another folder."""
 
 import json
-import re
 from pathlib import Path
+
+import yaml
 
 from launcher.decoding import open_text
 from launcher.spec import library
-from launcher.spec.layers import file_layer
+from launcher.spec.layers import beside, file_layer
+
+
+def _moved(node: yaml.Node, key: str, source: Path) -> list[tuple[yaml.Node, str]]:
+    """The values that name something beside the recipe, each with its full path."""
+    if isinstance(node, yaml.MappingNode):
+        return [each for name, value in node.value for each in _moved(value, f"{key}.{name.value}".lstrip("."), source)]
+    if isinstance(node, yaml.SequenceNode):
+        return [each for item in node.value for each in _moved(item, key, source)]
+    if key == "defaults" and node.value != "_self_":
+        path = library.find("recipe", node.value, source)
+        return [] if library.available("recipe").get(node.value) == path else [(node, str(path))]
+    full = beside(source, key, node.value)
+    return [] if full == node.value else [(node, full)]
 
 
 def forked_text(source: Path) -> str:
-    """Comments are kept. Recipes that it builds on, and that lie beside it, are named by their paths."""
-    parents = [name for name in file_layer("recipe", source).defaults if name != "_self_"]
+    """Comments and layout are kept."""
+    file_layer("recipe", source)  # refuses a broken one
     with open_text(source) as file:
         text = file.read()
-    for name in parents:
-        path = library.find("recipe", name, source)
-        if library.available("recipe").get(name) != path:
-            entry = rf"(?ms)(^defaults:.*?[\s\[,])[\"']?{re.escape(name)}[\"']?(?=[\s\],]|$)"
-            text = re.sub(entry, lambda match, path=path: match[1] + json.dumps(str(path)), text, count=1)  # type: ignore[misc]
+    root = yaml.compose(text, Loader=yaml.BaseLoader)
+    for node, value in reversed(_moved(root, "", source) if root else []):
+        text = text[: node.start_mark.index] + json.dumps(value, ensure_ascii=False) + text[node.end_mark.index :]
     return text

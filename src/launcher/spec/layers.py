@@ -1,5 +1,6 @@
 """One layer of settings, from a file or the command line, checked before anything is composed."""
 
+import os
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -18,6 +19,7 @@ EITHER_OR = (
     ("train.global_batch_size", "train.global_batch_tokens"),
     ("data.path", SOURCES),
 )
+FILE_KEYS = ("task.target", "data.path", "eval.path", "model.chat_template")
 _SOURCE_KEYS = [*(f"data.{name}" for name in Source.model_fields), "eval.split"]
 # Keys that describe one source, and mean nothing for the next.
 _FOLLOWS = {
@@ -121,6 +123,14 @@ def _flatten(mapping: dict[str, Entry], prefix: str) -> Iterator[tuple[str, Entr
             yield dotted, entry
 
 
+def beside(recipe: Path, key: str, value: Any) -> Any:
+    """A relative path means the file beside the recipe, if there is one."""
+    if key not in FILE_KEYS or not isinstance(value, str):
+        return value
+    name, colon, attribute = value.rpartition(":") if key == "task.target" else (value, "", "")
+    return f"{recipe.parent / name}{colon}{attribute}" if os.path.isfile(recipe.parent / name) else value  # noqa: PTH113
+
+
 def file_layer(kind: Kind, path: Path) -> Layer:
     mapping = read_mapping(path)
     layer = Layer()
@@ -140,5 +150,5 @@ def file_layer(kind: Kind, path: Path) -> Layer:
                 f"{where}: a recipe says nothing of hardware, so that it runs anywhere.",
                 "Put this in ./conf/hardware/NAME.yaml and pass hardware=NAME, or set it on the command line.",
             )
-        layer.set(name, bare(entry.value), where, interpolate=True)
+        layer.set(name, beside(path, name, bare(entry.value)), where, interpolate=True)
     return layer.settle()

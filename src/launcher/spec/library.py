@@ -1,6 +1,7 @@
 """Finding recipes and hardware files by name. The user's own win over the shipped ones."""
 
 import difflib
+import os
 from pathlib import Path
 from typing import Literal
 
@@ -35,8 +36,11 @@ def find(kind: Kind, name: str, parent: Path | None = None) -> Path:
         if name in files and files[name] != parent:
             return files[name]
     path = (parent.parent if parent else Path()) / Path(name).expanduser()
-    if path.is_file():
-        return path.resolve()
+    for file in (path, path / f"{kind}.yaml"):
+        if os.path.isfile(file):  # noqa: PTH113 (a name too long for a file is no error)
+            return file.resolve()
+    if name and os.path.isdir(path) and (inside := sorted(map(str, path.glob("*.yaml")))):  # noqa: PTH112
+        raise Refusal(f"{path} is a folder without a {kind}.yaml.", f"Choose from: {', '.join(inside)}.")
     names = sorted(available(kind))
     close = difflib.get_close_matches(Path(name).stem, names, n=1)
     raise Refusal(

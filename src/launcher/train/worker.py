@@ -104,7 +104,9 @@ def _record_memory(folder: RunFolder, group: Group) -> None:
         write_atomically(folder.memory_file, json.dumps({"format": 1, "ranks": ranks}, indent=2) + "\n")
 
 
-def _train(folder: RunFolder, plan: Plan, group: Group, watchdog: Watchdog, reporter: Reporter) -> tuple[int, bool]:
+def train_steps(
+    folder: RunFolder, plan: Plan, group: Group, watchdog: Watchdog, reporter: Reporter
+) -> tuple[int, bool]:
     """Returns the step reached, and whether that is the last."""
     _check_agreement(group, watchdog, "plan.json", hashlib.sha256(folder.plan_file.read_bytes()).hexdigest())
     if group.size > 1:
@@ -151,7 +153,7 @@ def _train(folder: RunFolder, plan: Plan, group: Group, watchdog: Watchdog, repo
 
 def train(folder: RunFolder, plan: Plan, group: Group, watchdog: Watchdog, console: TextIO) -> None:
     reporter = Reporter(folder, console, group.is_first)
-    step, finished = _train(folder, plan, group, watchdog, reporter)
+    step, finished = train_steps(folder, plan, group, watchdog, reporter)
     group.barrier()
     if not group.is_first:
         return

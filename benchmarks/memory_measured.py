@@ -1,0 +1,136 @@
+"""The planner's peaks against those of real CPU runs, as torch's allocator reports them to the profiler."""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from itertools import accumulate
+from pathlib import Path
+
+from benchmarks.common import TORCHRUN, markdown, plan, random_model, random_rows, write_lines
+
+LOWEST, HIGHEST = -0.03, 0.10
+# A model's shape, and the tokens in an example and in a micro-batch.
+SIZES = {
+    "weights": ({"hidden_size": 384, "intermediate_size": 1024, "num_hidden_layers": 8, "vocab_size": 4000}, 16, 16),
+    "activations": (
+        {"hidden_size": 96, "intermediate_size": 256, "num_hidden_layers": 8, "vocab_size": 1000},
+        128,
+        512,
+    ),
+}
+SETTINGS = [
+    *(
+        ("weights", f"method=full strategy={each}")
+        for each in ("single", "ddp", "fsdp", "hsdp", "zero1", "zero2", "zero3")
+    ),
+    *(("weights", f"method=full precision=bf16 strategy={each}") for each in ("ddp", "fsdp", "zero2", "zero3")),
+    *(("weights", f"method=lora strategy={each}") for each in ("ddp", "fsdp", "zero3")),
+    *(("weights", f"method=qlora strategy={each}") for each in ("single", "fsdp")),
+    ("weights", "method=lora_int8 strategy=ddp"),
+    ("weights", "method=full strategy=zero2 offload=optimizer"),
+    ("weights", "method=full strategy=ddp train.optimizer=adamw_8bit"),
+    ("weights", "method=full strategy=single precision=bf16_pure"),
+    ("weights", "method=full strategy=fsdp kl.beta=0.1"),
+    *(("activations", f"method=full strategy={each}") for each in ("single", "fsdp", "zero1", "zero3")),
+    *(("activations", f"method={each} strategy=ddp") for each in ("lora", "qlora", "lora_int8")),
+    *(
+        ("activations", f"method=lora memory.activation_checkpointing=true strategy={each}")
+        for each in ("single", "fsdp", "zero2")
+    ),
+    ("activations", "method=lora strategy=single precision=bf16"),
+    ("activations", "method=lora strategy=single lora.dora=true"),
+    ("activations", "method=lora strategy=ddp objective=dpo"),
+    ("activations", "method=full strategy=single memory.chunked_loss=false memory.packing=false"),
+]
+
+
+def measure(paths: list[str]) -> None:
+    """In a worker: train each folder under the profiler, from loading to the last checkpoint."""
+    import gc
+
+    import torch
+
+    from launcher.run.folder import RunFolder
+    from launcher.train.reporter import Reporter
+    from launcher.train.watchdog import Watchdog
+    from launcher.train.worker import join, train_steps
+
+    rank = int(os.environ.get("RANK", 0))
+    for folder in map(RunFolder, map(Path, paths)):
+        if rank == 0:
+            folder.begin_attempt()
+        watchdog = Watchdog(folder, folder.plan(), rank)
+        group = join(folder.plan(), watchdog)
+        gc.collect()
+        everywhere = torch.profiler._ExperimentalConfig(profile_all_threads=True)  # gloo frees on threads of its own
+        with torch.autograd.profiler.profile(
+            profile_memory=True, use_kineto=True, experimental_config=everywhere
+        ) as profile:
+            train_steps(folder, folder.plan(), group, watchdog, Reporter(folder, sys.stderr, group.is_first))
+        events = sorted(
+            (each for each in profile.kineto_results.events() if each.name() == "[memory]"),
+            key=lambda each: each.start_ns(),
+        )
+        peaks = group.gather(max(accumulate(each.nbytes() for each in events)))
+        watchdog.sign_out("done")
+        if rank == 0:
+            (folder.path / "peak.json").write_text(json.dumps(max(peaks)))
+
+
+def compare(settings: list[tuple[str, str]], scratch: Path) -> list[tuple[str, str, int, int]]:
+    """Each setting with its predicted and measured peak."""
+    for name, (shape, length, _) in SIZES.items():
+        random_model(scratch / name, num_attention_heads=6, num_key_value_heads=2, **shape)
+        write_lines(scratch / f"{name}.jsonl", random_rows(64, length))
+    plans = {}
+    for index, (name, setting) in enumerate(settings):
+        _, length, tokens = SIZES[name]
+        ranks = 1 if "single" in setting else 4 if "hsdp" in setting else 2
+        plans[scratch / f"run-{index}"] = plan(
+            *(
+                f"model.name={scratch / name}",
+                f"data.path={scratch / name}.jsonl",
+                f"data.max_length={length}",
+                "eval.size=2",
+            ),
+            *("hardware=cpu", f"hardware.devices_per_node={ranks}", f"hardware.cache_dir={scratch}", "train.steps=1"),
+            *(f"train.global_batch_size={2 * ranks * tokens // length}", f"memory.micro_batch_tokens={tokens}"),
+            *(*setting.split(), "--out", scratch / f"run-{index}"),
+        )
+    for ranks in sorted({each["world_size"] for each in plans.values()}):
+        folders = [str(folder) for folder, each in plans.items() if each["world_size"] == ranks]
+        command = [*TORCHRUN, f"--nproc-per-node={ranks}", "-m", __spec__.name, "--measure", *folders]
+        done = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[1])
+        if done.returncode:
+            sys.exit(done.stderr)
+    return [
+        (name, setting, each["ranks"][0]["peak_bytes"], json.loads((folder / "peak.json").read_text()))
+        for (name, setting), (folder, each) in zip(settings, plans.items(), strict=True)
+    ]
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", default="", metavar="TEXT", help="run only the settings that contain this")
+    parser.add_argument("--measure", nargs="+", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.measure:
+        measure(options.measure)
+        return 0
+    with tempfile.TemporaryDirectory() as scratch:
+        results = compare([each for each in SETTINGS if options.only in " ".join(each)], Path(scratch))
+    errors = [predicted / measured - 1 for _, _, predicted, measured in results]
+    rows = [
+        (name, f"`{setting}`", f"{a / 2**20:.1f}", f"{b / 2**20:.1f}", f"{a / b - 1:+.1%}")
+        for name, setting, a, b in results
+    ]
+    print(markdown(["dominated by", "setting", "predicted MiB", "measured MiB", "error"], rows))
+    print(f"\n{len(errors)} settings; errors from {min(errors):+.1%} to {max(errors):+.1%}.")
+    return int(min(errors) < LOWEST or max(errors) > HIGHEST)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

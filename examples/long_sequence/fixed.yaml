@@ -1,0 +1,6 @@
+# The same model and length without the mask.
+defaults: [broken]
+task:
+  args:
+    dense_mask: false
+precision: auto
