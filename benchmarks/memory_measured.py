@@ -65,10 +65,7 @@ def measure(paths: list[str]) -> None:
         watchdog = Watchdog(folder, folder.plan(), rank)
         group = join(folder.plan(), watchdog)
         gc.collect()
-        everywhere = torch.profiler._ExperimentalConfig(profile_all_threads=True)  # gloo frees on threads of its own
-        with torch.autograd.profiler.profile(
-            profile_memory=True, use_kineto=True, experimental_config=everywhere
-        ) as profile:
+        with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
             train_steps(folder, folder.plan(), group, watchdog, Reporter(folder, sys.stderr, group.is_first))
         events = sorted(
             (each for each in profile.kineto_results.events() if each.name() == "[memory]"),

@@ -27,6 +27,7 @@ COMMANDS = {
     "stop": ("RUN", "Save a checkpoint and stop."),
     "export": ("RUN", "Write a merged model."),
     "sample": ("RUN PROMPT", "Generate text with a run's model."),
+    "doctor": ("[FILE…]", "Check this machine, or someone's launch files and logs."),
     "list": ("", "List recipes and hardware."),
     "keys": ("[PREFIX]", "List the keys that can be set."),
     "fork": ("RECIPE NAME", "Copy a recipe to ./recipes/NAME.yaml."),

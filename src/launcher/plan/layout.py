@@ -9,7 +9,7 @@ from launcher.spec.schema import Offload, Precision, Spec, Strategy
 from launcher.units import counted
 
 # Trained in bf16, with activations beyond fp16's range.
-_OVERFLOW_FP16 = ("gemma2", "gemma3", "gemma3_text", "gemma3n", "gemma3n_text", "gpt_oss")
+OVERFLOW_FP16 = ("gemma2", "gemma3", "gemma3_text", "gemma3n", "gemma3n_text", "gpt_oss")
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Layout:
 def choose_precision(spec: Spec, inventory: Inventory, model_type: str | None) -> tuple[Precision, str]:
     weakest = min(inventory.cards, key=lambda card: card.capability, default=None)
     lacks_bf16 = weakest is not None and weakest.capability < (8, 0)
-    overflows = model_type in _OVERFLOW_FP16
+    overflows = model_type in OVERFLOW_FP16
     if spec.precision == "auto":
         if weakest is None:
             return "fp32", "most CPUs are fastest in it"

@@ -1,7 +1,9 @@
 """Kinds of failure, told apart by what the libraries print. Shared by the failure report and `launch doctor`."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+from launcher.units import size
 
 
 @dataclass(frozen=True)
@@ -13,10 +15,83 @@ class Cause:
     is_consequence: bool = False
     """Usually the echo of another rank's failure."""
 
+    def refined(self, message: str, traceback: str) -> "Cause":
+        """The GPU runs out of memory for reasons that call for opposite cures."""
+        sizes = {name: _bytes(pattern, message) for name, pattern in _OUT_OF_MEMORY.items()}
+        tried, total, free, held, cached = sizes.values()
+        if self.id != "device-memory" or not total:
+            return self
+
+        def kind(name: str, meaning: str, fix: str) -> "Cause":
+            return replace(self, id=name, meaning=f"The GPU ran out of memory: {meaning}", fix=fix)
+
+        if held and total - free - held - cached > 0.3 * total:
+            meaning = f"other processes hold {size(total - free - held - cached)} of its {size(total)}."
+            return kind(
+                "card-is-shared", meaning, "Look in nvidia-smi for another job, or for several ranks on one card."
+            )
+        if _STATE.search(traceback):
+            meaning = (
+                "the weights, gradients and optimizer state alone are too large for it. A smaller batch will not help."
+            )
+            return kind(
+                "state-too-large",
+                meaning,
+                "Shard them with FSDP or ZeRO, or train adapters, or use an 8-bit optimizer.",
+            )
+        if tried > 0.25 * total:
+            what = (
+                " (an attention mask)"
+                if "mask" in traceback
+                else " (the logits)"
+                if re.search("logits|cross_entropy", traceback)
+                else ""
+            )
+            meaning = (
+                f"one activation{what} takes {size(tried)} of its {size(total)}. Sharding and more GPUs cannot help."
+            )
+            return kind(
+                "one-huge-tensor",
+                meaning,
+                "Avoid building that tensor (is_causal=True for a mask, a chunked loss for logits), or shorten the examples.",
+            )
+        if cached > max(tried, 0.1 * total):
+            meaning = f"{size(cached)} is reserved but in pieces too small for {size(tried)}. That is fragmentation."
+            return kind("fragmentation", meaning, "Export PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True.")
+        if not re.search(r"in (forward|backward)\b", traceback) or not held:
+            return self
+        meaning = f"{size(held)} of its {size(total)} was already in use by state and activations, and no single tensor is to blame."
+        return kind("device-memory", meaning, self.fix)
+
+
+_SIZE = r"(\d{1,9}(?:\.\d+)?) (GiB|MiB|KiB|bytes)"
+_OUT_OF_MEMORY = {
+    "tried": rf"Tried to allocate {_SIZE}",
+    "total": rf"capaci?ty of {_SIZE}|{_SIZE} total capacity",
+    "free": rf"{_SIZE} (?:is )?free",
+    "held": rf"{_SIZE} (?:is allocated by PyTorch|already allocated)",
+    "cached": rf"{_SIZE} is reserved by PyTorch but unallocated",
+}
+_STATE = re.compile(
+    r"torch/optim/|/optim\w*\.py|in _?init_(group|state)|in _apply\b|in from_pretrained|_ddp_init|dist\.Reducer"
+    r"|initialize_optimizer_states|deepspeed\.initialize|_configure_(zero_)?optimizer"
+)
+
+
+def _bytes(pattern: str, message: str) -> float:
+    found = re.search(pattern, message)
+    amount, unit = filter(None, found.groups()) if found else ("0", "bytes")
+    return float(amount) * 1024 ** ["bytes", "KiB", "MiB", "GiB"].index(unit)
+
 
 def _cause(name: str, pattern: str, meaning: str, fix: str, is_consequence: bool = False) -> Cause:
     return Cause(name, re.compile(pattern), meaning, fix, is_consequence)
 
+
+_LESS_HOST_RAM = (
+    "If each rank loads a whole copy of the model, shard it while loading (zero.Init, fsdp_cpu_ram_efficient_loading). "
+    "Otherwise offload less, or give the job more RAM. A smaller batch or more GPUs will not help."
+)
 
 CAUSES = (
     _cause(
@@ -30,7 +105,7 @@ CAUSES = (
         r"DefaultCPUAllocator: (can't allocate|not enough) memory|\bMemoryError\b|Cannot allocate memory|oom[-_]kill"
         r"|Out of memory: Kill|Out Of Memory|OUT_OF_MEMORY|std::bad_alloc",
         "Host RAM ran out, not GPU memory.",
-        "Give the job more RAM, or load less on each node: sharded or memory-mapped loading, no offload, fewer ranks.",
+        _LESS_HOST_RAM,
     ),
     _cause(
         "shared-memory",
@@ -118,6 +193,14 @@ CAUSES = (
         "Read that rank's log.",
         is_consequence=True,
     ),
+)
+
+
+KILLED = _cause(
+    "host-memory",
+    r"exitcode\s*: -9\b|Signal 9 \(SIGKILL\)|(?i:return code = -9)|^Killed$|\d+ Killed ",
+    "A rank was killed by SIGKILL with no error of its own. That is nearly always host RAM running out, not GPU memory.",
+    _LESS_HOST_RAM,
 )
 
 

@@ -15,6 +15,8 @@ from launcher.run.records import Record, read_records
 TRIAL = "the trial step"
 _OUR_FIXES = {
     "device-memory": "Resume with a smaller memory.micro_batch_tokens, memory.activation_checkpointing=true or strategy=fsdp.",
+    "state-too-large": "Resume with strategy=fsdp, offload=optimizer or more devices.",
+    "fragmentation": "Resume with a smaller memory.micro_batch_tokens.",
     "host-memory": "Give the job more RAM, or resume with offload=none or fewer devices on each node.",
     "disk-full": "Free some space, or move the run folder; checkpoint.keep=1 needs less. Earlier checkpoints are whole.",
 }
@@ -72,7 +74,7 @@ def _from_error(folder: RunFolder, record: Record) -> Failure:
     )
     if record.ending == "error":
         if cause := classify(record.error + record.stack):
-            failure.cause = cause.id
+            failure.cause, cause = cause.id, cause.refined(record.error, record.stack)
             failure.details += [cause.meaning, _OUR_FIXES.get(cause.id, cause.fix)]
         else:
             failure.details.insert(0, "".join(record.stack.splitlines(keepends=True)[-8:]))

@@ -24,12 +24,19 @@ class Entry:
 
 
 def read_mapping(path: Path) -> dict[str, Entry]:
-    """The file's top-level mapping. Nested mappings are dicts of entries too; lists hold bare values."""
     try:
         with open_text(path) as file:
             text = file.read(LARGEST_FILE + 1)
-        if len(text) > LARGEST_FILE:
-            raise Refusal(f"{path} is over {LARGEST_FILE // 1024} KiB, too large for a recipe or hardware file.")
+    except (OSError, UnicodeError) as error:
+        raise Refusal(f"cannot read {path}: {first_line(error)}.") from None
+    if len(text) > LARGEST_FILE:
+        raise Refusal(f"{path} is over {LARGEST_FILE // 1024} KiB, too large for a recipe or hardware file.")
+    return parse_mapping(text, path)
+
+
+def parse_mapping(text: str, path: Path) -> dict[str, Entry]:
+    """The top-level mapping. Nested mappings are dicts of entries too; lists hold bare values."""
+    try:
         root = yaml.compose(text, Loader=yaml.BaseLoader)
         mapping = {} if root is None else _Converter(path).convert(root)
     except yaml.MarkedYAMLError as error:
@@ -38,7 +45,7 @@ def read_mapping(path: Path) -> dict[str, Entry]:
             f"{path}, line {line}: not valid YAML: {error.problem}.",
             "Indent with spaces, put a space after each colon, and quote values that hold `: ` or start with a symbol.",
         ) from None
-    except (OSError, UnicodeError, yaml.YAMLError, RecursionError) as error:
+    except (yaml.YAMLError, RecursionError) as error:
         raise Refusal(f"cannot read {path}: {first_line(error)}.") from None
     if not isinstance(mapping, dict):
         raise Refusal(f"{path} must hold lines of `key: value`, with a space after each colon.")

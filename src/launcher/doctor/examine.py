@@ -1,0 +1,215 @@
+"""Reading a set of files, working out which belong together, and judging them."""
+
+import os
+import re
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from launcher.decoding import open_text
+from launcher.doctor.backend_rules import check_deepspeed, check_fsdp, check_precision
+from launcher.doctor.configs import Config, read_config
+from launcher.doctor.finding import Finding, Setting, is_on, text
+from launcher.doctor.jobs import Job, Launch, read_job
+from launcher.doctor.launch_rules import check_launch
+from launcher.doctor.logs import check_logs
+from launcher.doctor.programs import Program, check_program, read_program
+from launcher.doctor.script_rules import check_script
+from launcher.doctor.shell import readable
+from launcher.doctor.topology import topology
+from launcher.errors import Refusal, first_line
+from launcher.spec.yaml_file import LARGEST_FILE
+
+_SCRIPTS, _CONFIGS = (".sh", ".bash", ".sbatch", ".slurm", ".job"), (".yaml", ".yml", ".json")
+_SEVERITIES = ("error", "warning", "note")
+
+
+@dataclass
+class Files:
+    configs: list[Config] = field(default_factory=list)
+    jobs: list[Job] = field(default_factory=list)
+    programs: list[Program] = field(default_factory=list)
+    logs: list[Path] = field(default_factory=list)
+
+    def of_kind(self, kind: str) -> list[Config]:
+        return [config for config in self.configs if config.kind == kind]
+
+    def add(self, path: Path) -> None:
+        suffix = path.suffix.lower()
+        with path.open("rb") as file:
+            start = file.read(4096).removeprefix(b"\xef\xbb\xbf")
+        if suffix not in (*_SCRIPTS, *_CONFIGS, ".py") and not re.match(rb"#!.*sh\b|#SBATCH", start):
+            self.logs.append(path)
+            return
+        if path.stat().st_size > LARGEST_FILE:
+            raise Refusal(f"{path} is over {LARGEST_FILE // 1024} KiB, too large for a launch file.")
+        with open_text(path) as file:
+            source = file.read()
+        if suffix == ".py":
+            self.programs.append(read_program(path, source))
+        elif suffix in _CONFIGS:
+            self.configs.append(read_config(path, source))
+        else:
+            self.jobs.append(read_job(path, source))
+
+    def named(self, kind: str, reference: Setting | None) -> Config | None:
+        """The file that a setting names: by its path from there, or else by its name."""
+        if reference is None:
+            return None
+        wanted = os.path.normpath(Path(reference.file).parent.absolute() / str(reference.value))
+        exact = [config for config in self.of_kind(kind) if os.path.normpath(config.path.absolute()) == wanted]
+        alike = [config for config in self.of_kind(kind) if config.path.name == Path(wanted).name]
+        return next(iter(exact or alike), None)
+
+    def program(self, launch: Launch) -> Program | None:
+        named = [each for each in self.programs if each.path.name == Path(launch.program).name]
+        return next(iter(named or self.programs * (not launch.is_command and len(self.programs) == 1)), None)
+
+
+def _launches(files: Files) -> Iterator[Launch | Finding]:
+    """Each command with the files that it reads, and each accelerate file that no command does."""
+    launches = [launch for job in files.jobs for launch in job.launches]
+    for launch in (each for each in launches if each.tool == "accelerate"):
+        reference, given = launch.flags.get("config_file"), files.of_kind("accelerate")
+        launch.accelerate = files.named("accelerate", reference)
+        if (
+            launch.accelerate is None
+            and len(given) == 1
+            and (reference is None or "$" in readable(str(reference.value)))
+        ):
+            launch.accelerate = given[0]  # the default file, or one named by a variable
+        elif launch.accelerate is None and reference:
+            yield _not_given(reference)
+            launches.remove(launch)
+    for config in files.of_kind("accelerate"):
+        if not any(launch.accelerate is config for launch in launches):
+            launches.append(
+                Launch(
+                    "accelerate", Setting("accelerate", str(config.path), 1), {}, is_command=False, accelerate=config
+                )
+            )
+    for launch in launches:
+        flags, program = launch.program_flags, files.program(launch)
+        reference = (
+            launch.settings.get("deepspeed_config_file") or flags.get("deepspeed_config") or flags.get("deepspeed")
+        )
+        mentioned = [config for config in files.of_kind("deepspeed") if program and config.path.name in program.source]
+        only = files.of_kind("deepspeed") if launch.tool == "deepspeed" and not reference and not program else []
+        launch.deepspeed = files.named("deepspeed", reference) or next(iter(mentioned or only), None)
+        if reference and launch.deepspeed is None and text({"": reference}, "") not in ("", "true"):
+            yield _not_given(reference)
+        yield launch
+
+
+def _not_given(reference: Setting) -> Finding:
+    message = f"{readable(str(reference.value))} is not among the files, so what depends on it was not checked."
+    return reference.finding("not-worked-out", "note", message, "Add it.")
+
+
+def _judge(files: Files) -> Iterator[Finding]:
+    models, launches = files.of_kind("model"), []
+    for job in files.jobs:
+        yield from check_script(job)
+    for launch in list(_launches(files)):
+        if isinstance(launch, Finding):
+            yield launch
+            continue
+        launches.append(launch)
+        shape, program = topology(launch), files.program(launch)
+        yield from check_launch(launch, shape)
+        yield from check_precision(launch.deepspeed, launch, models)
+        meant = text(launch.settings, "distributed_type").upper()
+        if "DEEPSPEED" in (shape.backend, meant) or launch.deepspeed:
+            yield from check_deepspeed(launch.deepspeed, launch, shape.world_size, program)
+        if "FSDP" in (shape.backend, meant):
+            yield from check_fsdp(launch, shape, models)
+        if program:
+            yield from check_program(
+                program,
+                shape,
+                text(launch.settings, "mixed_precision") == "fp16" or is_on(launch.program_flags, "fp16"),
+            )
+    for config in (
+        each for each in files.of_kind("deepspeed") if not any(launch.deepspeed is each for launch in launches)
+    ):
+        program = next((each for each in files.programs if config.path.name in each.source), None)
+        yield from check_deepspeed(
+            config, None, topology(launches[0]).world_size if len(launches) == 1 else None, program
+        )
+        yield from check_precision(config, None, models)
+        if launches and not program:
+            message = "None of the other files names this one, so unless the script does, it is never read and its settings have no effect."
+            yield Finding(
+                "config-never-read",
+                "warning",
+                str(config.path),
+                1,
+                message,
+                "Name it as deepspeed_config_file, or pass it with --deepspeed.",
+            )
+    for program in (each for each in files.programs if not any(files.program(launch) is each for launch in launches)):
+        yield from check_program(program, None, False)
+    for config in files.of_kind("other"):
+        yield Finding(
+            "not-worked-out",
+            "note",
+            str(config.path),
+            1,
+            "This is not an accelerate, DeepSpeed or model config.",
+            "Leave it out.",
+        )
+
+
+def _expand(paths: list[Path]) -> Iterator[Path]:
+    """A folder stands for its launch files and logs, and for model configs one level down."""
+    for path in paths:
+        if path.is_dir():
+            known = [
+                each
+                for each in sorted(path.iterdir())
+                if each.suffix.lower() in (*_SCRIPTS, *_CONFIGS, ".py", ".log", ".out", ".err")
+            ]
+            if not (found := [each for each in (*known, *sorted(path.glob("*/config.json"))) if each.is_file()]):
+                raise Refusal(f"{path} holds no launch files or logs.")
+            yield from found
+        elif path.is_file():
+            yield path
+        else:
+            raise Refusal(f"there is no file {path}.")
+
+
+def examine(paths: list[Path]) -> list[Finding]:
+    files, findings = Files(), []
+    for path in list(dict.fromkeys(_expand(paths))):
+        try:
+            files.add(path)
+        except (Refusal, OSError, ValueError, RecursionError) as error:
+            line = re.search(r", line (\d+):", first_line(error))
+            findings.append(
+                Finding(
+                    "unreadable",
+                    "error",
+                    str(path),
+                    int(line[1]) if line else 1,
+                    first_line(error),
+                    "Mend it; it was left out of the other checks.",
+                )
+            )
+    findings += _judge(files)
+    try:
+        findings += check_logs(files.logs)
+    except (OSError, EOFError, zlib.error) as error:
+        findings.append(
+            Finding(
+                "unreadable",
+                "error",
+                str(files.logs[0]),
+                None,
+                f"A log cannot be read: {first_line(error)}",
+                "Check that it is whole.",
+            )
+        )
+    return sorted(
+        dict.fromkeys(findings), key=lambda each: (_SEVERITIES.index(each.severity), each.file or "", each.line or 0)
+    )

@@ -1,0 +1,51 @@
+"""What the doctor reports, and a value that knows where it was set."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+Severity = Literal["error", "warning", "note"]
+
+
+@dataclass(frozen=True)
+class Finding:
+    id: str
+    severity: Severity
+    file: str | None
+    line: int | None
+    message: str
+    fix: str
+
+
+@dataclass(frozen=True)
+class Setting:
+    value: Any
+    file: str
+    line: int
+
+    def finding(self, name: str, severity: Severity, message: str, fix: str) -> Finding:
+        return Finding(name, severity, self.file, self.line, message, fix)
+
+    @property
+    def place(self) -> str:
+        return f"{self.file}:{self.line}"
+
+
+Settings = dict[str, Setting]
+
+
+def text(settings: Settings, key: str, default: str = "") -> str:
+    found = settings.get(key)
+    return default if found is None or found.value in (None, "", "null") else str(found.value)
+
+
+def number(settings: Settings, key: str) -> int | None:
+    """None where it is absent, `auto`, or known only at run time."""
+    try:
+        value = float(text(settings, key))
+    except ValueError:
+        return None
+    return int(value) if abs(value) < 10**15 and value.is_integer() else None
+
+
+def is_on(settings: Settings, key: str) -> bool:
+    return text(settings, key).lower() in ("true", "yes", "1")

@@ -1,0 +1,240 @@
+"""A script's Slurm reservation, and the launcher commands in it."""
+
+import re
+import shlex
+from dataclasses import dataclass, field
+from itertools import pairwise
+from pathlib import Path
+from typing import Literal
+
+from launcher.doctor.configs import Config
+from launcher.doctor.finding import Setting, Settings, number, text
+from launcher.doctor.shell import Command, Script, Word, read_script
+
+Tool = Literal["accelerate", "torchrun", "deepspeed", "python"]
+
+_SHORT = {
+    "N": "nodes",
+    "n": "ntasks",
+    "G": "gpus",
+    "o": "output",
+    "e": "error",
+    "C": "constraint",
+    "K": "kill_on_bad_exit",
+}
+_FLAGS = {
+    *(
+        "multi_gpu",
+        "cpu",
+        "tpu",
+        "use_deepspeed",
+        "use_fsdp",
+        "use_megatron_lm",
+        "same_network",
+        "debug",
+        "quiet",
+        "q",
+        "m",
+        "module",
+    ),
+    *(
+        "no_python",
+        "standalone",
+        "run_path",
+        "use_env",
+        "no_ssh",
+        "no_local_rank",
+        "no_ssh_check",
+        "force_multi",
+        "enable_cpu_affinity",
+    ),
+    *(
+        "bind_cores_to_rank",
+        "exclusive",
+        "requeue",
+        "label",
+        "l",
+        "u",
+        "unbuffered",
+        "overlap",
+        "exact",
+        "kill_on_bad_exit",
+    ),
+}
+_TYPOGRAPHY = str.maketrans({"“": '"', "”": '"', "‘": "'", "’": "'", "–": "--", "—": "--", "\u00a0": " "})
+
+
+def parse_options(words: list[Word], file: str) -> tuple[Settings, list[Word]]:
+    """Leading options by their names with underscores, and the words from the first that is none."""
+    options: Settings = {}
+    at = 0
+    while at < len(words) and words[at].text.startswith("-"):
+        word = words[at]
+        name, equals, value = word.text.lstrip("-").partition("=")
+        if not word.text.startswith("--") and name[:1] in _SHORT:
+            name, equals, value = _SHORT[name[0]], name[1:] or equals, name[1:] or value
+        name = name.replace("-", "_")
+        if not equals and name not in _FLAGS and at + 1 < len(words) and not words[at + 1].text.startswith("--"):
+            at += 1
+            value = words[at].text
+        options[name], at = Setting(value or "true", file, word.line), at + 1
+    return options, words[at:]
+
+
+@dataclass
+class Reservation:
+    directives: Settings = field(default_factory=dict)
+    ignored: list[Setting] = field(default_factory=list)
+    """Directives below the first command."""
+
+    @property
+    def nodes(self) -> int | None:
+        return number(self.directives, "nodes")
+
+    def _count(self, key: str) -> int | None:
+        spec = next(
+            (part for part in text(self.directives, key).split(",") if key != "gres" or part.startswith("gpu")), ""
+        )
+        last = spec.rpartition(":")[2]
+        return int(last) if last.isdecimal() and len(last) < 9 else 1 if spec and key == "gres" else None
+
+    def tasks_per_node(self, srun: Settings) -> int | None:
+        for options in (srun, self.directives):
+            nodes = number(options, "nodes") or self.nodes or 1
+            if (
+                count := number(options, "ntasks_per_node")
+                or number(options, "tasks_per_node")
+                or (number(options, "ntasks") or 0) // nodes
+            ):
+                return count
+            if {"ntasks", "ntasks_per_node"} & options.keys():
+                return None
+        return 1
+
+    @property
+    def gpus_per_node(self) -> int | None:
+        per_task = (self._count("gpus_per_task") or 0) * (self.tasks_per_node({}) or 0)
+        return (
+            self._count("gres")
+            or self._count("gpus_per_node")
+            or per_task
+            or (self._count("gpus") or 0) // (self.nodes or 1)
+            or None
+        )
+
+    def variables(self) -> dict[str, str]:
+        known = {
+            **dict.fromkeys(("SLURM_NNODES", "SLURM_JOB_NUM_NODES"), self.nodes),
+            "SLURM_GPUS_ON_NODE": self.gpus_per_node,
+            "SLURM_GPUS_PER_NODE": number(self.directives, "gpus_per_node"),
+            "SLURM_NTASKS": number(self.directives, "ntasks")
+            or (self.nodes or 0) * (number(self.directives, "ntasks_per_node") or 0),
+        }
+        return {name: str(value) for name, value in known.items() if value}
+
+
+def read_reservation(source: str, file: str) -> Reservation:
+    reservation, commands_began = Reservation(), False
+    for line_number, line in enumerate(source.splitlines(), 1):
+        if not line.startswith("#SBATCH"):
+            commands_began |= bool(line.strip()) and not line.lstrip().startswith("#")
+        elif commands_began:
+            reservation.ignored.append(Setting(line, file, line_number))
+        else:
+            try:
+                words = shlex.split(line[7:], comments=True)
+            except ValueError:
+                words = line[7:].split()
+            reservation.directives |= parse_options([Word(word, line_number) for word in words], file)[0]
+    return reservation
+
+
+@dataclass
+class Launch:
+    """One start of training, with everything that is known about it."""
+
+    tool: Tool
+    at: Setting
+    flags: Settings
+    is_command: bool = True
+    """False for an accelerate file that no script was seen to use."""
+    program: str = ""
+    program_flags: Settings = field(default_factory=dict)
+    variables: dict[str, Word] = field(default_factory=dict)
+    srun: Settings | None = None
+    started_remotely: bool = False
+    reservation: Reservation = field(default_factory=Reservation)
+    accelerate: Config | None = None
+    deepspeed: Config | None = None
+
+    @property
+    def settings(self) -> Settings:
+        """The accelerate file's, with its sections flattened as accelerate does, under the command line's."""
+        from_file = self.accelerate.settings if self.accelerate else {}
+        return {key.rpartition(".")[2]: value for key, value in from_file.items()} | self.flags
+
+
+def _find_tool(names: list[str]) -> tuple[Tool, int] | None:
+    """The launcher in a command, and where its options begin. Wrappers such as `env` or a container may come first."""
+    if (
+        names[0] in ("echo", "printf", "pip", "pip3", "uv", "conda", "which", "pkill", "module")
+        and "run" not in names[:2]
+    ):
+        return None
+    for at, (name, following) in enumerate(pairwise([*names, ""])):
+        if (name, following) == ("accelerate", "launch"):
+            return "accelerate", at + 2
+        if name in ("accelerate-launch", "accelerate.commands.launch"):
+            return "accelerate", at + 1
+        if name in ("torchrun", "torch.distributed.run", "torch.distributed.launch"):
+            return "torchrun", at + 1
+        if name == "deepspeed" and not names[at - 1].startswith("-"):
+            return "deepspeed", at + 1
+    python = next((at for at, name in enumerate(names) if re.fullmatch(r"python[\d.]*", name)), None)
+    return (
+        ("python", python + 1) if python is not None and any(name.endswith(".py") for name in names[python:]) else None
+    )
+
+
+def _launch(command: Command, file: str, reservation: Reservation) -> Launch | None:
+    names = [word.text.rpartition("/")[2] if not word.text.startswith("-") else word.text for word in command.words]
+    found = _find_tool(names) if names else None
+    if found is None:
+        return None
+    tool, start = found
+    flags, rest = parse_options(command.words[start:], file)
+    arguments = rest[1:]
+    while arguments and not arguments[0].text.startswith("-"):
+        arguments = arguments[1:]
+    return Launch(
+        tool,
+        Setting(tool, file, command.words[start - 1].line),
+        flags,
+        program=rest[0].text if rest else "",
+        program_flags=parse_options(arguments, file)[0],
+        variables=command.variables,
+        srun=None if command.srun is None else parse_options(command.srun, file)[0],
+        started_remotely=bool({"ssh", "mpirun", "mpiexec", "pdsh"} & {*names[:start]}),
+        reservation=reservation,
+    )
+
+
+@dataclass
+class Job:
+    path: Path
+    source: str
+    reservation: Reservation
+    script: Script
+    launches: list[Launch]
+
+
+def read_job(path: Path, source: str) -> Job:
+    """A word processor's quotes and dashes are read as what was meant, so that the faults behind them show too."""
+    lines = [
+        line if re.match(r"\s*(echo|printf)\b", line) else line.translate(_TYPOGRAPHY) for line in source.split("\n")
+    ]
+    meant = "\n".join(lines)
+    reservation = read_reservation(meant, str(path))
+    script = read_script(meant, reservation.variables())
+    launches = [launch for command in script.commands if (launch := _launch(command, str(path), reservation))]
+    return Job(path, source, reservation, script, launches)

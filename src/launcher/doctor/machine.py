@@ -1,0 +1,193 @@
+"""Checks of this machine. What is in order is reported as a note, so that the output describes the set-up."""
+
+import os
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterator
+from importlib import metadata
+from pathlib import Path
+
+from launcher.doctor.finding import Finding, Severity
+from launcher.errors import Refusal, first_line
+from launcher.hardware import host
+from launcher.hardware.cards import Card
+from launcher.hardware.nvml import visible_cards
+from launcher.plan.environment import LAUNCHER_VARIABLES
+from launcher.units import GIB, size
+
+_TIMEOUT = 120
+_QUANTIZE = "import torch, bitsandbytes.functional as f; f.quantize_4bit(torch.ones(64, 64, device='cuda' if torch.cuda.is_available() else 'cpu'), quant_type='nf4')"
+_HUB = "from huggingface_hub import get_hf_file_metadata as get, hf_hub_url as url; get(url('HuggingFaceTB/SmolLM2-135M', 'config.json'), timeout=10)"
+
+
+def _found(name: str, severity: Severity, message: str, fix: str = "") -> Finding:
+    return Finding(name, severity, None, None, message, fix)
+
+
+def _python(code: str) -> tuple[bool, str]:
+    """In a process of its own, since a broken native library can crash or hang."""
+    try:
+        done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=_TIMEOUT)
+    except subprocess.TimeoutExpired:
+        return False, f"no answer within {_TIMEOUT} seconds"
+    lines = (done.stderr if done.returncode else done.stdout).strip().splitlines()
+    return done.returncode == 0, lines[-1][:300] if lines else f"exit code {done.returncode}"
+
+
+def _cards_and_torch(cards: list[Card]) -> Iterator[Finding]:
+    for card in cards:
+        major, minor = card.capability
+        yield _found(
+            "card",
+            "note",
+            f"GPU {card.index}: {card.name}, {size(card.free_bytes)} free, compute capability {major}.{minor}{' (no bf16)' * (major < 8)}.",
+        )
+    if not cards:
+        yield _found("card", "note", "No NVIDIA GPU is visible, so runs here use the CPU.")
+    if len({card.name for card in cards}) > 1 and os.environ.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID":
+        yield _found(
+            "card-order",
+            "warning",
+            "The cards differ, so CUDA may number them unlike nvidia-smi. launch is not affected.",
+            "For other tools, export CUDA_DEVICE_ORDER=PCI_BUS_ID.",
+        )
+    works, said = _python(
+        "import torch; print(torch.__version__, torch.version.cuda, torch.cuda.is_available() and bool(torch.ones(1).cuda().sum()))"
+    )
+    version, cuda, usable = said.split() if works else ("", "", "")
+    if not works:
+        yield _found(
+            "torch", "error", f"torch does not work: {said}", "Install a build that suits this driver and these cards."
+        )
+    elif cards and cuda == "None":
+        yield _found(
+            "torch",
+            "error",
+            f"torch {version} was built without CUDA, so the GPUs cannot be used.",
+            "Install a CUDA build of torch.",
+        )
+    elif cards and usable != "True":
+        yield _found(
+            "torch",
+            "error",
+            f"torch {version} needs CUDA {cuda}, and cannot use this driver.",
+            "Update the driver, or install torch for an older CUDA.",
+        )
+    else:
+        yield _found("torch", "note", f"torch {version} works" + (f", with CUDA {cuda}." if cards else "."))
+
+
+def _libraries() -> Iterator[Finding]:
+    for name, code, needed_for in (
+        ("bitsandbytes", _QUANTIZE, "qlora, lora_int8 and 8-bit AdamW"),
+        ("deepspeed", "import deepspeed", "the ZeRO strategies"),
+    ):
+        works, said = _python(code)
+        if works:
+            yield _found(name, "note", f"{name} {metadata.version(name)} works.")
+        else:
+            yield _found(
+                name,
+                "error",
+                f"{name}, which {needed_for} need, fails: {said}",
+                f"Reinstall {name}; DeepSpeed may need CUDA_HOME set.",
+            )
+    if missing := [
+        tool
+        for tool in ("c++", "ninja")
+        if not (shutil.which(tool) or shutil.which(tool, path=Path(sys.executable).parent))
+    ]:
+        yield _found(
+            "compiler",
+            "note",
+            f"There is no {' or '.join(missing)}, so DeepSpeed cannot build its own kernels. launch uses none of them.",
+            "Install them for other tools, or for speed.compile.",
+        )
+    else:
+        yield _found("compiler", "note", "DeepSpeed can build its CPU kernels.")
+
+
+def _room(cards: list[Card]) -> Iterator[Finding]:
+    shared, ram, disk = host.free_disk(Path("/dev/shm")), host.free_ram(), host.free_disk(Path.cwd())
+    small = shared < GIB
+    yield _found(
+        "shared-memory",
+        "warning" if small else "note",
+        f"/dev/shm has {size(shared)} free" + ", too little for NCCL." * small + "." * (not small),
+        "In Docker, add --shm-size=8g." * small,
+    )
+    small = ram < 2 * GIB * (len(cards) + 1)
+    yield _found(
+        "host-memory",
+        "warning" if small else "note",
+        f"{size(ram)} of RAM and {host.usable_cores()} cores are free to use.",
+        "Allow 2 GiB for each GPU, and 2 more." * small,
+    )
+    small = disk < 20 * GIB
+    yield _found(
+        "disk",
+        "warning" if small else "note",
+        f"The disk of this folder has {size(disk)} free.",
+        "Point hardware.runs_dir and HF_HOME at a larger one." * small,
+    )
+
+
+def _hub() -> Finding:
+    if os.environ.get("HF_HUB_OFFLINE", "0").lower() in ("1", "true", "yes", "on"):
+        return _found("hub", "note", "HF_HUB_OFFLINE is set, so only cached models and data are used.")
+    works, said = _python(_HUB)
+    if works:
+        from huggingface_hub import get_token
+
+        return _found(
+            "hub",
+            "note",
+            "The hub answers"
+            + (", and a token is set." if get_token() else ". No token is set, which gated models need."),
+        )
+    return _found(
+        "hub",
+        "warning",
+        f"The hub does not answer: {said}",
+        "Run `launch prepare` on a machine that is online and shares this cache.",
+    )
+
+
+def _environment() -> Iterator[Finding]:
+    if stale := sorted(name for name in os.environ if LAUNCHER_VARIABLES.fullmatch(name)):
+        yield _found(
+            "stale-environment",
+            "warning",
+            f"{', '.join(stale)} would leak into other launchers. launch drops them.",
+            f"unset {' '.join(stale)}",
+        )
+    for name in ("NCCL_IB_DISABLE", "NCCL_P2P_DISABLE"):
+        if os.environ.get(name) == "1":
+            yield _found(
+                "fast-network-off",
+                "warning",
+                f"{name}=1 makes GPUs talk over a slower path.",
+                f"unset {name}, unless that hardware is broken.",
+            )
+    default = Path(os.environ.get("HF_HOME", "~/.cache/huggingface")).expanduser() / "accelerate/default_config.yaml"
+    if default.is_file():
+        yield _found(
+            "default-config",
+            "warning",
+            f"{default} applies to every `accelerate launch` without --config_file.",
+            f"Check it with `launch doctor {default}`, or remove it.",
+        )
+
+
+def check_machine() -> Iterator[Finding]:
+    cards: list[Card] = []
+    try:
+        cards = visible_cards()
+    except Refusal as refusal:
+        yield _found("driver", "error", first_line(refusal), " ".join(refusal.details))
+    yield from _cards_and_torch(cards)
+    yield from _libraries()
+    yield from _room(cards)
+    yield _hub()
+    yield from _environment()

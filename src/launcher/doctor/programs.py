@@ -1,0 +1,145 @@
+"""Faults that a training script shows in its syntax tree. It is parsed, never imported."""
+
+import ast
+import re
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from launcher.doctor.finding import Finding, Setting
+from launcher.doctor.topology import Topology
+from launcher.errors import Refusal
+
+_FIRST_RANK = re.compile(r"is_(local_)?main_process|is_world_process_zero|rank\w*(\(\))? == 0")
+_COLLECTIVE_SAVES = (
+    "save_state",
+    "save_checkpoint",
+    "get_state_dict",
+    "save_16bit_model",
+    "save_model",
+    "barrier",
+    "wait_for_everyone",
+)
+
+
+@dataclass
+class Program:
+    path: Path
+    source: str
+    tree: ast.AST
+
+    def _at(self, node: ast.expr | ast.keyword, value: str) -> Setting:
+        return Setting(value, str(self.path), node.lineno)
+
+    def call(self, *endings: str, within: ast.AST | None = None) -> Setting | None:
+        """The first call of a function whose dotted name ends so."""
+        calls = sorted(
+            (node for node in ast.walk(within or self.tree) if isinstance(node, ast.Call)), key=lambda node: node.lineno
+        )
+        return next(
+            (self._at(node, name) for node in calls if (name := ast.unparse(node.func)).endswith(endings)), None
+        )
+
+    def argument(self, name: str, pattern: str) -> Setting | None:
+        """The first keyword argument or dictionary entry of this name whose source matches."""
+        for node in ast.walk(self.tree):
+            pairs = [(node.arg, node.value)] if isinstance(node, ast.keyword) else []
+            if isinstance(node, ast.Dict):
+                pairs = [
+                    (str(key.value), value)
+                    for key, value in zip(node.keys, node.values, strict=True)
+                    if isinstance(key, ast.Constant)
+                ]
+            for key, value in pairs:
+                if key and re.fullmatch(name, key) and re.fullmatch(pattern, ast.unparse(value)):
+                    return self._at(value, ast.unparse(value))
+        return None
+
+    def loads_before_setup(self) -> Setting | None:
+        load, setup = (
+            self.call("LM.from_pretrained", "AutoModel.from_pretrained"),
+            self.call("TrainingArguments", "SFTConfig", "Accelerator"),
+        )
+        return load if load and setup and load.line < setup.line else None
+
+
+def read_program(path: Path, source: str) -> Program:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return Program(path, source, ast.parse(source))
+    except (SyntaxError, ValueError, MemoryError) as error:
+        raise Refusal(f"{path}, line {getattr(error, 'lineno', None) or 1}: not valid Python.") from None
+
+
+def _placement(program: Program, shape: Topology | None, is_quantized: Setting | None) -> Iterator[Finding]:
+    if shape and not shape.is_distributed:
+        return
+    if found := program.argument("device_map", r"'(auto|balanced\w*|sequential|cuda:0)'|0|\{'': (0|'cuda:0')\}"):
+        where = "onto card 0" if "0" in found.value else "across all cards"
+        message = f"With several processes, every rank loads its model {where}: out of memory, or tensors on different devices."
+        yield found.finding(
+            "device-map-under-ddp",
+            "error" if shape else "warning",
+            message,
+            "Use device_map={'': local_rank}, or none under FSDP and ZeRO-3.",
+        )
+    if shape and shape.backend == "FSDP" and is_quantized and not program.argument("bnb_4bit_quant_storage", ".*"):
+        message = "Quantised weights are stored as integers, which FSDP refuses or leaves unsharded."
+        yield is_quantized.finding(
+            "integer-weights-under-fsdp",
+            "error",
+            message,
+            "Use 4 bits with bnb_4bit_quant_storage set to the compute dtype.",
+        )
+    unused = program.argument("(ddp_)?find_unused_parameters", "True")
+    if unused and "checkpoint" in program.source and not program.argument("use_reentrant", "False"):
+        certain = program.argument("use_reentrant", "True")
+        message = "With reentrant checkpointing (the default before transformers 5), this fails with 'Expected to mark a variable ready only once'."
+        yield unused.finding(
+            "reentrant-with-unused",
+            "error" if certain else "warning",
+            message,
+            "Pass use_reentrant=False, or do not look for unused parameters.",
+        )
+    for branch in (
+        node
+        for node in ast.walk(program.tree)
+        if isinstance(node, ast.If) and _FIRST_RANK.search(ast.unparse(node.test))
+    ):
+        names = _COLLECTIVE_SAVES if shape and shape.backend in ("FSDP", "DEEPSPEED") else _COLLECTIVE_SAVES[-2:]
+        if not ast.unparse(branch.test).startswith("not ") and (
+            call := program.call(*names, within=ast.Module(branch.body, []))
+        ):
+            message = f"{call.value} is a collective, and only rank 0 reaches it, so the run hangs here."
+            yield call.finding(
+                "collective-on-one-rank",
+                "error" if call.value.endswith(_COLLECTIVE_SAVES[:-2]) else "warning",
+                message,
+                "Call it on every rank.",
+            )
+
+
+def check_program(program: Program, shape: Topology | None, scales_loss: bool) -> Iterator[Finding]:
+    is_quantized = program.argument("load_in_[48]bit", "True")
+    has_adapters = re.search("peft|LoraConfig|add_adapter", program.source)
+    yield from _placement(program, shape, is_quantized)
+    if is_quantized and not has_adapters and program.call(".train", ".backward"):
+        message = "The quantised weights are frozen, and no adapter is added, so the model cannot be trained."
+        yield is_quantized.finding(
+            "quantized-without-adapters", "error", message, "Add LoRA with peft's get_peft_model."
+        )
+    scales_loss = (scales_loss or bool(program.argument("fp16", "True") or program.call("GradScaler"))) and not (
+        shape and shape.backend == "DEEPSPEED"
+    )
+    if (
+        scales_loss
+        and not has_adapters
+        and (half := program.argument("(torch_)?dtype", r"torch\.(float16|half)|'float16'"))
+    ):
+        message = "Trainable weights in fp16 under a loss scaler fail with 'Attempting to unscale FP16 gradients'."
+        yield half.finding("fp16-trainable-weights", "error", message, "Load them in fp32, and let autocast use fp16.")
+    collator = program.call("DataCollatorForLanguageModeling")
+    if collator and re.search(r"pad_token(_id)?\s*=\s*[\w.]*eos_token", program.source):
+        message = "This collator hides padding from the loss, and padding is the EOS token here, so the model never learns to stop."
+        yield collator.finding("eos-never-trained", "warning", message, "Use another token for padding.")

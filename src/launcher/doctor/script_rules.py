@@ -1,0 +1,146 @@
+"""Faults in a shell or batch script as such."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from launcher.doctor.finding import Finding, Setting, text
+from launcher.doctor.jobs import Job
+from launcher.doctor.shell import unknowns
+
+_SLOW_NETWORK = {
+    "NCCL_IB_DISABLE": "InfiniBand is turned off, so nodes exchange gradients over TCP, many times slower.",
+    "NCCL_P2P_DISABLE": "Peer-to-peer is turned off, so GPUs in a node talk through host memory rather than NVLink.",
+}
+_STALE = re.compile(r"(LOCAL_)?RANK|ACCELERATE_(USE_\w+|MIXED_PRECISION)")
+
+
+def _typography(job: Job) -> Iterator[Finding]:
+    for line_number, line in enumerate(job.source.split("\n"), 1):
+        code = line if line.startswith("#SBATCH") else re.sub(r"(^|\s)#.*", "", line)
+        bare = re.sub(r"\"[^\"]*\"|'[^']*'", "", code)
+        odd = sorted({*re.findall("[“”‘’\u00a0]", bare), *re.findall(r"(?<!\S)[–—](?=[a-zA-Z-])", code)})
+        if odd and not re.match(r"\s*(echo|printf)\b", line):
+            message = f"Curly quotes or dashes ({' '.join(odd)}) are plain letters to the shell: they group no words and start no option."
+            yield Finding(
+                "typographic-characters", "error", str(job.path), line_number, message, 'Retype them as " and --.'
+            )
+        if re.search(r"\\[ \t]+$", code) and code == line:
+            message = "A space follows the backslash, so the command ends here and the next line runs on its own."
+            yield Finding("broken-continuation", "error", str(job.path), line_number, message, "Remove the space.")
+
+
+def _directives(job: Job) -> Iterator[Finding]:
+    directives = job.reservation.directives
+    for setting in job.reservation.ignored:
+        yield setting.finding(
+            "directive-ignored",
+            "error",
+            "sbatch stops reading directives at the first command, so this one has no effect.",
+            "Move it up.",
+        )
+    for name, setting in directives.items():
+        if "$" in str(setting.value):
+            message = f"#SBATCH expands no variables, so --{name.replace('_', '-')} is literally {setting.value}."
+            yield setting.finding(
+                "variable-in-directive", "error", message, "Write the value out, use %j or %x, or pass it to sbatch."
+            )
+        elif (
+            name in ("output", "error")
+            and "%" not in str(folder := Path(text(directives, name)).parent)
+            and not _exists(job.path.parent / folder)
+        ):
+            message = f"If the folder {folder} does not exist where the job is submitted, the job dies with no log. It does not exist here."
+            yield setting.finding("log-folder-missing", "warning", message, "Create it before sbatch.")
+
+
+def _exists(folder: Path) -> bool:
+    try:
+        return folder.is_dir()
+    except (OSError, ValueError):
+        return False
+
+
+def _variables(job: Job) -> Iterator[Finding]:
+    file, is_batch = str(job.path), bool(job.reservation.directives)
+    for name, word in job.script.assignments:
+        setting = Setting(word.text, file, word.line)
+        if name in _SLOW_NETWORK and word.text == "1":
+            yield setting.finding(
+                "fast-network-off",
+                "warning",
+                _SLOW_NETWORK[name],
+                f"Remove {name}, unless that hardware is known to be broken.",
+            )
+        elif (
+            name in ("RANK", "LOCAL_RANK")
+            and unknowns(word.text, "batch")
+            and any(each.tool == "python" for each in job.launches)
+        ):
+            message = f"{name} is set once, in the batch shell, so every task gets 0."
+            yield setting.finding(
+                "node-rank-expanded-early", "error", message, "Set it inside the command that srun runs."
+            )
+        elif _STALE.fullmatch(name) and any(each.tool != "python" for each in job.launches):
+            message = f"{name} is the launcher's to set. This value is overridden, or leaks into a run that did not ask for it."
+            yield setting.finding("stale-environment", "warning", message, "Remove it.")
+    for launch in job.launches:
+        for key, setting in launch.flags.items():
+            for name in unknowns(str(setting.value), "unset"):
+                # Upper-case names usually come from the caller, and a sourced file could set anything.
+                certain = not job.script.sources_files and (is_batch or name != name.upper())
+                message = f"${name} is never set in this script. Unless it comes from outside, --{key} gets no value, or takes the next word."
+                yield setting.finding(
+                    "variable-never-set", "error" if certain else "note", message, f"Set {name} before this line."
+                )
+            if (
+                "SLURM_GPUS_PER_NODE" in unknowns(str(setting.value))
+                and is_batch
+                and "gpus_per_node" not in job.reservation.directives
+            ):
+                message = "Slurm sets $SLURM_GPUS_PER_NODE only for --gpus-per-node, so here it is empty."
+                yield setting.finding(
+                    "variable-never-set", "error", message, "Use $SLURM_GPUS_ON_NODE inside the srun step."
+                )
+
+
+def _containers(job: Job) -> Iterator[Finding]:
+    for command in job.script.commands:
+        words = [word.text for word in command.words]
+        if (
+            words[:1] in (["docker"], ["podman"])
+            and "run" in words[:3]
+            and not any(word.startswith(("--shm-size", "--ipc")) for word in words)
+        ):
+            message = "The container gets a /dev/shm of 64 MB, too small for NCCL and data loaders."
+            yield Finding(
+                "small-shared-memory",
+                "warning",
+                str(job.path),
+                command.words[0].line,
+                message,
+                "Add --shm-size=8g or --ipc=host.",
+            )
+
+
+def check_script(job: Job) -> Iterator[Finding]:
+    for rule in (_typography, _directives, _variables, _containers):
+        yield from rule(job)
+    for line in job.script.syntax_errors[:1]:
+        yield Finding(
+            "not-worked-out",
+            "warning",
+            str(job.path),
+            line,
+            "This could not be parsed as shell, so some checks were skipped.",
+            "Check it with `bash -n`.",
+        )
+    if not job.launches:
+        yield Finding(
+            "not-worked-out",
+            "note",
+            str(job.path),
+            1,
+            "No accelerate, torchrun or deepspeed command was found in it.",
+            "Add the script that has one.",
+        )

@@ -1,0 +1,267 @@
+"""What a shell script would run, worked out from its syntax tree. Nothing is executed.
+
+A value that is known only at run time stays in the text as a placeholder, which says why it is unknown.
+"""
+
+import ast
+import operator
+import re
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Literal
+
+import tree_sitter_bash
+from tree_sitter import Language, Node, Parser
+
+Unknown = Literal["unset", "unknown", "batch", "task"]
+"""Never set; set to something that cannot be worked out; a per-task value expanded in the batch shell; or in each task."""
+
+_PLACEHOLDER = re.compile("\ue000(\\w+):([\\w-]*)\ue001")
+_PER_TASK = ("SLURM_PROCID", "SLURM_NODEID", "SLURM_LOCALID", "SLURMD_NODENAME", "HOSTNAME")
+_FROM_OUTSIDE = re.compile(r"(SLURM|SBATCH|PBS|LSB|OMPI|PMI|BASH)\w*|E?UID|USER|HOME|PWD|PATH|RANDOM|PPID|\d+|\W")
+_OPERATORS = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Div: operator.floordiv,
+    ast.Mod: operator.mod,
+}
+_LONGEST_VALUE, _DEEPEST_SHELL = 10_000, 4
+_BREAK = "\ue002"  # where an unquoted expansion splits into words
+
+
+def placeholder(kind: Unknown, name: str = "") -> str:
+    return f"\ue000{kind}:{name}\ue001"
+
+
+def unknowns(text: str, kind: Unknown | None = None) -> list[str]:
+    return [name for found, name in _PLACEHOLDER.findall(text) if kind in (None, found)]
+
+
+def readable(text: str) -> str:
+    return _PLACEHOLDER.sub(lambda match: f"${match[2]}" if match[2] else "$(…)", text)
+
+
+@dataclass(frozen=True)
+class Word:
+    text: str
+    line: int
+
+
+@dataclass
+class Command:
+    words: list[Word]
+    variables: dict[str, Word]
+    srun: list[Word] | None = None
+    """srun's own options, if it starts this command on each node."""
+
+
+@dataclass
+class Script:
+    commands: list[Command] = field(default_factory=list)
+    assignments: list[tuple[str, Word]] = field(default_factory=list)
+    syntax_errors: list[int] = field(default_factory=list)
+    sources_files: bool = False
+
+
+@cache
+def _parser() -> Parser:
+    return Parser(Language(tree_sitter_bash.language()))
+
+
+def _source(node: Node) -> str:
+    return (node.text or b"").decode(errors="replace")
+
+
+def _arithmetic(node: ast.AST) -> int:
+    if isinstance(node, ast.Constant) and isinstance(node.value, int):
+        return node.value
+    if isinstance(node, ast.BinOp):
+        return int(_OPERATORS[type(node.op)](_arithmetic(node.left), _arithmetic(node.right)))
+    raise ValueError
+
+
+class Shell:
+    def __init__(
+        self,
+        script: Script,
+        variables: dict[str, Word],
+        srun: list[Word] | None = None,
+        first_line: int = 1,
+        depth: int = 0,
+    ) -> None:
+        self.script, self.variables, self.srun, self.first_line, self.depth = (
+            script,
+            dict(variables),
+            srun,
+            first_line,
+            depth,
+        )
+        self.arrays: dict[str, list[Word]] = {}
+
+    def run(self, text: str) -> None:
+        self._visit(_parser().parse(text.encode(errors="replace")).root_node)
+
+    def _line(self, node: Node) -> int:
+        return self.first_line + node.start_point[0]
+
+    def _visit(self, node: Node) -> None:
+        if node.is_error or node.is_missing:
+            self.script.syntax_errors.append(self._line(node))
+        if node.type == "variable_assignment":
+            self._assign(node)
+        elif node.type == "command":
+            for assignment in (child for child in node.children if child.type == "variable_assignment"):
+                self._assign(assignment)
+            parts = [*node.children_by_field_name("name"), *node.children_by_field_name("argument")]
+            self._dispatch([word for part in parts for word in self._words(part)], self.srun)
+        else:
+            if node.type == "for_statement" and (name := node.child_by_field_name("variable")):
+                self.variables[_source(name)] = Word(placeholder("unknown", _source(name)), self._line(node))
+            for child in node.children:
+                self._visit(child)
+
+    def _assign(self, node: Node) -> None:
+        target, value = node.child_by_field_name("name"), node.child_by_field_name("value")
+        name, appends = _source(target) if target else "", any(child.type == "+=" for child in node.children)
+        if value and value.type == "array":
+            words = [word for child in value.named_children if child.type != "comment" for word in self._words(child)]
+            self.arrays[name] = (self.arrays.get(name, []) * appends + words)[:1000]
+            text = words[0].text if words else ""
+        else:
+            text = (self._lookup(name) if appends else "") + (self._expand(value, quoted=True) if value else "")
+        self.variables[name] = Word(text[:_LONGEST_VALUE], self._line(node))
+        self.script.assignments.append((name, self.variables[name]))
+
+    def _lookup(self, name: str) -> str:
+        if name in self.variables:
+            return self.variables[name].text
+        if name in _PER_TASK:
+            return placeholder("batch" if self.srun is None else "task", name)
+        return placeholder("unknown" if _FROM_OUTSIDE.fullmatch(name) else "unset", name if name.isidentifier() else "")
+
+    def _words(self, node: Node) -> list[Word]:
+        if (whole := re.fullmatch(r'"?\$\{(\w+)\[@\]\}"?', _source(node))) and whole[1] in self.arrays:
+            return self.arrays[whole[1]]
+        return [Word(text, self._line(node)) for text in self._expand(node, quoted=False).split(_BREAK) if text]
+
+    def _expand(self, node: Node, quoted: bool) -> str:
+        source = _source(node)
+        if node.type in ("raw_string", "ansi_c_string"):
+            return source.removeprefix("$")[1:-1]
+        if node.type in ("simple_expansion", "expansion", "command_substitution", "arithmetic_expansion"):
+            value = source[: len(source) - len(source.lstrip())] + self._substitute(node, source.strip())
+            return value if quoted else re.sub(r"\s+", _BREAK, value)
+        if node.type not in ("string", "concatenation", "command_name"):
+            return re.sub(r"\\(.)", r"\1", source)
+        # Literal text lies between the children.
+        inside, raw, pieces, at = node.type == "string", node.text or b"", [], 0
+        for child in (child for child in node.named_children if child.type != "string_content"):
+            pieces += [
+                raw[at : child.start_byte - node.start_byte].decode(errors="replace"),
+                self._expand(child, quoted or inside),
+            ]
+            at = child.end_byte - node.start_byte
+        pieces.append(raw[at:].decode(errors="replace"))
+        if inside:
+            pieces[0] = pieces[0].replace('"', "", 1)
+            pieces[-1] = pieces[-1].removesuffix('"')
+        pieces[::2] = [re.sub(r'\\([$`"\\])', r"\1", piece.replace("\\\n", "")) for piece in pieces[::2]]
+        return "".join(pieces)[:_LONGEST_VALUE]
+
+    def _substitute(self, node: Node, source: str) -> str:
+        if match := re.fullmatch(r"\$\(\((.*)\)\)|\$\(\s*expr (.*)\)", source, re.DOTALL):
+            return self._calculate(match[1] or match[2] or "")
+        if node.type == "command_substitution":
+            program = re.match(r"(?:\$\(|`)\s*(hostname|date)\b", source)
+            return (
+                placeholder("batch" if self.srun is None else "task", program[1]) if program else placeholder("unknown")
+            )
+        match = re.fullmatch(r"\$\{?(\w+|\W)(:?[-=?].*?)?\}?", source, re.DOTALL)
+        if match is None:
+            return placeholder("unknown")
+        value = self._lookup(match[1])
+        if match[2] and (unknowns(value, "unset") or (match[1].isdigit() and unknowns(value))):
+            default = match[2].lstrip(":")
+            return (
+                default[1:].strip("\"'")
+                if default[0] != "?" and "$" not in default
+                else placeholder("unknown", match[1])
+            )
+        return value
+
+    def _calculate(self, expression: str) -> str:
+        filled = re.sub(
+            r"\$?\{?([A-Za-z_]\w*)\}?",
+            lambda match: self._lookup(match[1]),
+            expression.replace("\\", "").replace('"', ""),
+        )
+        try:
+            return str(_arithmetic(ast.parse(filled.strip(), mode="eval").body))
+        except (SyntaxError, ValueError, KeyError, ZeroDivisionError, MemoryError):
+            return "".join(placeholder("unset", name) for name in unknowns(filled, "unset")) or placeholder("unknown")
+
+    def _dispatch(self, words: list[Word], srun: list[Word] | None) -> None:
+        names = [word.text.rpartition("/")[2] for word in words]
+        if not names:
+            return
+        self.script.sources_files |= (
+            names[0] in ("source", ".") and "activate" not in names[-1] + words[1 % len(words)].text
+        )
+        if names[0] == "read":
+            self.variables |= {
+                word.text: Word(placeholder("unknown", word.text), word.line)
+                for word in words[1:]
+                if word.text.isidentifier()
+            }
+        if "srun" in names[:3] and srun is None:
+            words = words[names.index("srun") + 1 :]
+            start = next((at for at in range(len(words)) if _starts_command(words, at)), len(words))
+            self._dispatch(words[start:], words[:start])
+            return
+        inner = next(
+            (
+                at + 1
+                for at in range(1, len(words) - 1)
+                if re.fullmatch(r"-\w*c", names[at]) and {"bash", "sh"} & {*names[:at]}
+            ),
+            None,
+        )
+        self.script.commands.append(Command(words[:inner], dict(self.variables), srun))
+        if (inner or names[0] == "eval") and self.depth < _DEEPEST_SHELL:
+            body = words[inner : inner + 1] if inner else words[1:]
+            line = body[0].line if body else self.first_line
+            Shell(self.script, self.variables, srun, line, self.depth + 1).run(" ".join(word.text for word in body))
+
+
+_SRUN_FLAGS = (
+    "-l",
+    "-u",
+    "-K",
+    "-Q",
+    "-v",
+    "--label",
+    "--unbuffered",
+    "--exclusive",
+    "--overlap",
+    "--pty",
+    "--exact",
+    "--kill-on-bad-exit",
+)
+
+
+def _starts_command(words: list[Word], at: int) -> bool:
+    """Whether this is the first of srun's words that is neither an option nor an option's value."""
+    before = words[at - 1].text if at else ""
+    takes_value = bool(re.fullmatch(r"--[\w-]+|-\w", before)) and before not in _SRUN_FLAGS
+    return (
+        not words[at].text.startswith("-")
+        and not takes_value
+        and not (unknowns(words[at].text, "unset") and at < len(words) - 1)
+    )
+
+
+def read_script(text: str, variables: dict[str, str]) -> Script:
+    script = Script()
+    Shell(script, {name: Word(value, 1) for name, value in variables.items()}).run(text)
+    return script
