@@ -4,7 +4,7 @@ BIN := .venv/bin
 READY := .venv/.ready
 DEMO := runs/demo-$(shell date +%Y%m%d-%H%M%S)
 
-.PHONY: install demo test quick lint docs gpu-check bench
+.PHONY: install demo test quick lint docs gpu-check
 
 install: $(READY)
 
@@ -38,3 +38,7 @@ lint: $(READY)
 docs: $(READY)
 	$(BIN)/launch keys --markdown > docs/keys.md
 	$(BIN)/python -m launcher.render.slurm > scripts/slurm/multinode.sh
+
+DEVICE ?= cuda
+gpu-check: $(READY)
+	$(BIN)/python -m benchmarks.gpu_check --device $(DEVICE)

@@ -1,12 +1,13 @@
-"""The planner's peaks against those of real CPU runs, as torch's allocator reports them to the profiler."""
+"""The planner's peaks against those of real CPU runs, counted at the allocator. Needs a C compiler."""
 
 import argparse
+import ctypes
+import gc
 import json
 import os
 import subprocess
 import sys
 import tempfile
-from itertools import accumulate
 from pathlib import Path
 
 from benchmarks.common import TORCHRUN, markdown, plan, random_model, random_rows, write_lines
@@ -48,30 +49,23 @@ SETTINGS = [
 
 
 def measure(paths: list[str]) -> None:
-    """In a worker: train each folder under the profiler, from loading to the last checkpoint."""
-    import gc
-
-    import torch
-
+    """In a worker: train each folder and note its peak, from loading to the last checkpoint."""
     from launcher.run.folder import RunFolder
     from launcher.train.reporter import Reporter
     from launcher.train.watchdog import Watchdog
     from launcher.train.worker import join, train_steps
 
     rank = int(os.environ.get("RANK", 0))
+    held, peak = (ctypes.c_int64.in_dll(ctypes.CDLL(None), name) for name in ("tensor_bytes", "tensor_peak"))
     for folder in map(RunFolder, map(Path, paths)):
         if rank == 0:
             folder.begin_attempt()
         watchdog = Watchdog(folder, folder.plan(), rank)
         group = join(folder.plan(), watchdog)
         gc.collect()
-        with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
-            train_steps(folder, folder.plan(), group, watchdog, Reporter(folder, sys.stderr, group.is_first))
-        events = sorted(
-            (each for each in profile.kineto_results.events() if each.name() == "[memory]"),
-            key=lambda each: each.start_ns(),
-        )
-        peaks = group.gather(max(accumulate(each.nbytes() for each in events)))
+        peak.value = before = held.value
+        train_steps(folder, folder.plan(), group, watchdog, Reporter(folder, sys.stderr, group.is_first))
+        peaks = group.gather(peak.value - before)
         watchdog.sign_out("done")
         if rank == 0:
             (folder.path / "peak.json").write_text(json.dumps(max(peaks)))
@@ -97,10 +91,13 @@ def compare(settings: list[tuple[str, str]], scratch: Path) -> list[tuple[str, s
             *(f"train.global_batch_size={2 * ranks * tokens // length}", f"memory.micro_batch_tokens={tokens}"),
             *(*setting.split(), "--out", scratch / f"run-{index}"),
         )
+    counter = scratch / "tensor_bytes.so"
+    subprocess.run(["cc", "-O2", "-shared", "-fPIC", "-o", counter, Path(__file__).with_name("tensor_bytes.c")], check=True)
+    environment = os.environ | {"LD_PRELOAD": str(counter)}
     for ranks in sorted({each["world_size"] for each in plans.values()}):
         folders = [str(folder) for folder, each in plans.items() if each["world_size"] == ranks]
         command = [*TORCHRUN, f"--nproc-per-node={ranks}", "-m", __spec__.name, "--measure", *folders]
-        done = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[1])
+        done = subprocess.run(command, capture_output=True, text=True, env=environment, cwd=Path(__file__).parents[1])
         if done.returncode:
             sys.exit(done.stderr)
     return [

@@ -23,7 +23,7 @@ settings.load_profile("seeded")
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu"):
+    if item.get_closest_marker("gpu") and os.environ.get("LAUNCH_TEST_DEVICE") != "cpu":
         import torch
 
         if not torch.cuda.is_available():

@@ -25,23 +25,28 @@ COMMANDS = {
     "runs": ("[FOLDER]", "List runs."),
     "status": ("RUN", "Show how a run is doing."),
     "stop": ("RUN", "Save a checkpoint and stop."),
+    "report": ("RUN…", "Write one HTML page with curves, placement and the plan."),
     "export": ("RUN", "Write a merged model."),
     "sample": ("RUN PROMPT", "Generate text with a run's model."),
     "doctor": ("[FILE…]", "Check this machine, or someone's launch files and logs."),
     "list": ("", "List recipes and hardware."),
     "keys": ("[PREFIX]", "List the keys that can be set."),
     "fork": ("RECIPE NAME", "Copy a recipe to ./recipes/NAME.yaml."),
+    "completion": ("[bash|zsh]", "Print the shell's completion set-up."),
     "job": ("STEP [KEY=VALUE…]", "The steps that a Slurm batch script runs."),
 }
 
 
 def _usage() -> str:
-    rows = [("KEY=VALUE…", "Plan, show the plan, train.")]
+    rows = [
+        ("KEY=VALUE…", "Plan, show the plan, train."),
+        ("-m KEY=A,B…", "The same for each of several values, in turn."),
+    ]
     rows += [(f"{name} {arguments}", text) for name, (arguments, text) in COMMANDS.items()]
     return "\n".join(
         [
             "State what to fine-tune and on what.\n",
-            *(f"  launch {call:<26}{text}" for call, text in rows),
+            *(f"  launch {call:<28}{text}" for call, text in rows),
             "\nFor example: launch recipe=quickstart hardware=2cpu train.steps=20",
             "`launch COMMAND --help` shows a command's options.",
         ]

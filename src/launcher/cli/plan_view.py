@@ -8,8 +8,9 @@ from rich.text import Text
 from launcher import units
 from launcher.cli.screen import say, show, table
 from launcher.plan.schema import Plan, RankPlan
+from launcher.plan.wording import choices, overview
 from launcher.run.folder import RunFolder
-from launcher.units import counted, size
+from launcher.units import size
 
 _BAR = 24
 _COLOURS = {
@@ -20,57 +21,6 @@ _COLOURS = {
     "logits": "yellow",
     "buffers": "red",
 }
-
-
-def choices(plan: Plan) -> list[tuple[str, str, str]]:
-    """Each choice with its value and reason."""
-    tokens = sorted({rank.micro_batch_tokens for rank in plan.ranks})
-    values = {
-        "strategy": plan.strategy + (f", groups of {plan.shard_size}" if plan.strategy == "hsdp" else ""),
-        "precision": plan.precision,
-        "offload": plan.offload,
-        "activation_checkpointing": f"{plan.checkpointed_blocks} of {plan.model.blocks} blocks"
-        if plan.checkpointed_blocks
-        else "off",
-        "micro_batch_tokens": f"{tokens[0]:,}" + f" to {tokens[-1]:,}" * (len(tokens) > 1),
-        "packing": "on" if plan.packing else "off",
-        "chunked_loss": "on" if plan.chunked_loss else "off",
-    }
-    return [(name, value, plan.reasons[name]) for name, value in values.items() if name in plan.reasons]
-
-
-def overview(plan: Plan) -> list[tuple[str, str]]:
-    spec, model, data, train = plan.spec, plan.model, plan.data, plan.spec.train
-    method = spec.method + (f", r={spec.lora.r}" + ", DoRA" * spec.lora.dora) * (spec.method != "full")
-    method += f", with {', '.join(spec.lora.also_train)}" if spec.lora.also_train and spec.method != "full" else ""
-    rows = [
-        (
-            "model",
-            f"{model.name}: {units.parameters(model.parameters)} parameters, {units.parameters(model.trainable)} trained ({method})",
-        )
-    ]
-    if spec.needs_reference:
-        objective = f"DPO, beta {spec.dpo.beta:g}" if spec.objective == "dpo" else f"KL penalty, beta {spec.kl.beta:g}"
-        rows.append(("objective", f"{objective}, against {spec.reference or 'the starting weights'}"))
-    if data:
-        rows.append(
-            (
-                "data",
-                f"{counted(data.examples, 'example')}, {counted(data.tokens, 'token')}; {data.eval_examples:,} to evaluate on",
-            )
-        )
-        rows += [("", note) for note in data.notes]
-    steps = data.steps if data else train.steps
-    batch = (
-        counted(train.global_batch_size, "example")
-        if train.global_batch_size
-        else f"about {train.global_batch_tokens:,} tokens"
-    )
-    length = counted(steps, "step") if steps else f"{train.epochs:g} epoch{'s' * (train.epochs != 1)}"
-    rows.append(("training", f"{length}, {batch} a step, {train.optimizer}, lr {train.lr:g}, {train.schedule}"))
-    devices = counted(plan.world_size, "GPU" if plan.device_type == "cuda" else "CPU process")
-    rows.append(("hardware", devices + f" on {plan.nodes} nodes" * (plan.nodes > 1)))
-    return rows
 
 
 def _bar(rank: RankPlan) -> Text:

@@ -67,7 +67,9 @@ def plan_to_go_on(
     if keeps:
         reasons = plan.reasons | {"precision": "as the run began"}
         plan = plan.model_copy(update={"spec": plan.spec.replace({"precision": "auto"}), "reasons": reasons})
-    plan = plan.model_copy(update={"working_dir": old.working_dir, "changes_allowed_at": old.changes_allowed_at})
+    plan = plan.model_copy(
+        update={"run_id": old.run_id, "working_dir": old.working_dir, "changes_allowed_at": old.changes_allowed_at}
+    )
     check_disk(plan, folder.path)
     if saved is None or plan.data is None:
         return plan, []

@@ -9,6 +9,7 @@ from typing import Any
 from launcher.cli.plan import plan_only
 from launcher.cli.plan_view import show_plan
 from launcher.cli.screen import say
+from launcher.cli.sweep import sweep_plans
 from launcher.errors import Refusal
 from launcher.hardware.inventory import Inventory, take_inventory
 from launcher.plan.schema import Plan
@@ -24,6 +25,8 @@ _CHECKED_ROWS = 200
 
 def add_options(parser: ArgumentParser) -> None:
     parser.add_argument("--after", metavar="RUN", help="start only when this run has finished")
+
+    parser.add_argument("-m", "--multirun", action="store_true", help="submit a job for each of several values")
 
 
 def cluster_inventory(spec: Spec) -> Inventory:
@@ -118,7 +121,13 @@ def predecessor(name: str | None) -> RunFolder | None:
 
 
 def run(options: Namespace) -> None:
-    spec, before = compose(options.overrides), predecessor(options.after)
-    plan = job_plan(spec, before)
+    before = predecessor(options.after)
+    if options.multirun:
+        root, plans = sweep_plans(options.overrides, lambda spec: job_plan(spec, before))
+        for name, plan in plans:
+            submit(plan, name, before)
+        say(f"\nCompare them with: launch runs {shlex.quote(str(root))}")
+        return
+    plan = job_plan(compose(options.overrides), before)
     show_plan(plan)
     submit(plan, label(options.overrides), before)

@@ -8,12 +8,17 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 
+def _kind(module: nn.Module) -> object:
+    """Single layers are alike only in the same shape: a stem and a head are no stack."""
+    return type(module), tuple(parameter.shape for parameter in module.parameters(recurse=False))
+
+
 def _candidates(module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:
     is_stack = isinstance(module, nn.ModuleList | nn.Sequential)
-    kinds = Counter(type(child) for child in module.children())
+    kinds = Counter(map(_kind, module.children()))
     for name, child in module.named_children():
         callable_alone = not isinstance(child, nn.ModuleList | nn.ModuleDict | nn.ParameterList | nn.ParameterDict)
-        repeated = kinds[type(child)] > 1 or isinstance(module, nn.ModuleList)
+        repeated = kinds[_kind(child)] > 1 or isinstance(module, nn.ModuleList)
         if is_stack and repeated and callable_alone and next(child.parameters(), None) is not None:
             yield prefix + name, child
         else:

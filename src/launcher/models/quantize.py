@@ -11,6 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from launcher.models.blocks import find_blocks
+
 _OUTLIER_THRESHOLD = 6.0  # as in the LLM.int8() paper and in transformers
 
 
@@ -113,15 +115,24 @@ def is_transposed(module: nn.Module) -> bool:
     return type(module).__name__ == "Conv1D"  # GPT-2's linear layer
 
 
+def _frozen_layers(block: nn.Module) -> list[tuple[str, Any, Tensor]]:
+    """Each layer to quantise, with its name and its weight as outputs by inputs."""
+    layers: list[tuple[str, Any]] = [(name, each) for name, each in block.named_modules() if is_linear(each)]
+    frozen = [(name, each) for name, each in layers if name and "lora_" not in name and not each.weight.requires_grad]
+    return [(name, each, each.weight.T if is_transposed(each) else each.weight) for name, each in frozen]
+
+
+def round_as_trained(model: nn.Module, method: str, dtype: torch.dtype) -> None:
+    """Give plain layers the values that their quantised forms had, which are what the adapters were fitted to."""
+    for block in find_blocks(model).values() if method in FORMATS else ():
+        for _, layer, matrix in _frozen_layers(block):
+            rounded = FORMATS[method](matrix.to(dtype).contiguous(), None).weight
+            layer.weight.data = (rounded.T if is_transposed(layer) else rounded).contiguous()
+
+
 def quantize_block(block: nn.Module, kind: type[QuantizedLinear], dtype: torch.dtype, device: torch.device) -> None:
-    for name, layer in list(block.named_modules()):
-        if not name or not is_linear(layer) or "lora_" in name:
-            continue
-        weight: Any = layer.weight
-        if weight.requires_grad:
-            continue
-        matrix = (weight.T if is_transposed(layer) else weight).to(device, dtype).contiguous()
-        block.set_submodule(name, kind(matrix, layer.bias))  # type: ignore[arg-type]
+    for name, layer, matrix in _frozen_layers(block):
+        block.set_submodule(name, kind(matrix.to(device, dtype).contiguous(), layer.bias))
         if is_transposed(layer):
             for holder in block.get_submodule(name.rpartition(".")[0]).modules():
                 if hasattr(holder, "fan_in_fan_out") and name.endswith("base_layer"):

@@ -12,25 +12,25 @@ from launcher.units import GIB
 LAUNCHER_VARIABLES = re.compile(
     r"(LOCAL_|GROUP_|NODE_|ROLE_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)|(ACCELERATE|FSDP|PET|TORCHELASTIC)_\w+|LAUNCH_SUPERVISOR"
 )
+ALLOCATOR_SETTINGS = {
+    "cuda": {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"},
+    # glibc would hand each large tensor back to the kernel, and fault its pages in again for the next.
+    "cpu": {"MALLOC_MMAP_THRESHOLD_": str(GIB), "MALLOC_TRIM_THRESHOLD_": str(GIB)},
+}
 
 
 def worker_environment(spec: Spec, inventory: Inventory) -> dict[str, str]:
     hardware = spec.hardware
-    environment = {"DS_ACCELERATOR": inventory.device_type}
+    environment = {"DS_ACCELERATOR": inventory.device_type, **ALLOCATOR_SETTINGS[inventory.device_type]}
     if inventory.device_type == "cuda":
-        environment |= {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", "PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
+        environment["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"
         cards = inventory.nodes[0].cards
         if inventory.at_hand and not inventory.nodes[0].host:
             environment["CUDA_VISIBLE_DEVICES"] = ",".join(card.uuid or card.index for card in cards)
         elif hardware.gpu_ids or len(hardware.gpu_model) > 1:
             environment["CUDA_VISIBLE_DEVICES"] = ",".join(card.index for card in cards)
     else:
-        # glibc would hand each large tensor back to the kernel, and fault its pages in again for the next.
-        environment |= {
-            "CUDA_VISIBLE_DEVICES": "",
-            "MALLOC_MMAP_THRESHOLD_": str(GIB),
-            "MALLOC_TRIM_THRESHOLD_": str(GIB),
-        }
+        environment["CUDA_VISIBLE_DEVICES"] = ""
     if interface := hardware.network_interface:
         environment |= {"NCCL_SOCKET_IFNAME": interface, "GLOO_SOCKET_IFNAME": interface}
     for name, value in hardware.env.items():

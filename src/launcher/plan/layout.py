@@ -1,5 +1,6 @@
 """A way to spread training over devices, and the ways that cannot work."""
 
+import importlib.util
 from dataclasses import dataclass
 
 from launcher.errors import Refusal
@@ -132,6 +133,16 @@ def candidate_layouts(spec: Spec, inventory: Inventory, precision: Precision) ->
 
 def check_early(spec: Spec, inventory: Inventory) -> None:
     """The refusals that need neither model nor data."""
+    packages = {name: f"trackers={name}" for name in spec.trackers} | (
+        {"liger_kernel": "speed.liger"} if spec.speed.liger else {}
+    )
+    if spec.speed.liger and (inventory.device_type != "cuda" or spec.task.target):
+        raise Refusal("speed.liger works only for the built-in task, on CUDA.", "Remove it.")
+    for package, key in packages.items():
+        if importlib.util.find_spec(package) is None:
+            raise Refusal(
+                f"{key} needs a package that is not installed.", f"Run: pip install {package.replace('_', '-')}"
+            )
     candidate_layouts(spec, inventory, choose_precision(spec, inventory, None)[0])
 
 

@@ -5,6 +5,8 @@ import re
 import shutil
 import sys
 import time
+from contextlib import suppress
+from itertools import count
 from pathlib import Path
 
 from launcher.errors import Refusal
@@ -50,22 +52,25 @@ def check_disk(plan: Plan, path: Path) -> None:
         )
 
 
+def fresh_path(spec: Spec, label: str) -> Path:
+    name = re.sub(r"[^\w.-]+", "-", label)[:80] + time.strftime("-%Y%m%d-%H%M%S")
+    paths = (Path(spec.hardware.runs_dir, name if number == 1 else f"{name}-{number}") for number in count(1))
+    return next(path for path in paths if not path.exists())
+
+
 def new_folder(spec: Spec, label: str) -> RunFolder:
     """`output_dir`, or a folder of a new name. The name is settled here, once, and never by each rank."""
     try:
-        if spec.output_dir:
-            Path(spec.output_dir).mkdir(parents=True, exist_ok=True)
-            return RunFolder(Path(spec.output_dir))
-        name = re.sub(r"[^\w.-]+", "-", label)[:80] + time.strftime("-%Y%m%d-%H%M%S")
-        Path(spec.hardware.runs_dir).mkdir(parents=True, exist_ok=True)
-        number = 1
         while True:
-            path = Path(spec.hardware.runs_dir, name if number == 1 else f"{name}-{number}")
-            try:
+            path = Path(spec.output_dir) if spec.output_dir else fresh_path(spec, label)
+            if path.is_symlink() and not path.exists():
+                raise Refusal(f"{path} is a link to nothing.")
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with suppress(FileExistsError):  # another launch took the name in the same second
                 path.mkdir()
                 return RunFolder(path)
-            except FileExistsError:
-                number += 1
+            if spec.output_dir:
+                return RunFolder(path)
     except OSError as error:
         raise Refusal(
             f"cannot make the run folder {error.filename}: {error.strerror}.", "Set output_dir or hardware.runs_dir."

@@ -30,7 +30,7 @@ def _describe(annotation: Any) -> list[str]:
     if origin is Literal:
         return list(arguments)
     if origin is tuple:
-        return [f"a list, each item {_describe(arguments[0])[0]}"]
+        return [f"a list, each item {' or '.join(_describe(arguments[0]))}"]
     return {bool: ["true", "false"], NoneType: []}.get(annotation, ["a mapping"])
 
 
@@ -45,6 +45,12 @@ class Key:
     def expects(self) -> str:
         *others, last = _describe(self.annotation)
         return f"{', '.join(others)} or {last}" if others else last
+
+    @property
+    def choices(self) -> list[str]:
+        """The fixed words among its values."""
+        inner = get_args(self.annotation)[0] if get_origin(self.annotation) is tuple else self.annotation
+        return [each for each in _describe(inner) if " " not in each and each != "text"]
 
     @property
     def is_open(self) -> bool:

@@ -211,6 +211,8 @@ class Speed(Section):
     """Let fp32 matrix products use TF32 on cards that have it."""
     compile: bool = False
     """Compile each block with `torch.compile`."""
+    liger: bool = False
+    """Use Liger's RMSNorm, SwiGLU and rotary kernels. Needs CUDA and the `liger` extra."""
 
 
 class Slurm(Section):
@@ -295,6 +297,8 @@ class Spec(Section):
     """`bf16` and `fp16` keep fp32 masters of what is trained; `bf16_pure` does not, and `auto` never picks it."""
     offload: Auto | Offload = "auto"
     """What is kept in host RAM: the optimizer (ZeRO), or the weights too (ZeRO-3, FSDP, HSDP)."""
+    trackers: tuple[Literal["tensorboard", "wandb", "mlflow"], ...] = ()
+    """Where to send the metrics too. Each needs its own package."""
     model: Model = Field(default_factory=Model)
     lora: Lora = Field(default_factory=Lora)
     kl: Kl = Field(default_factory=Kl)

@@ -77,6 +77,16 @@ def language_loss(spec: Spec, model: LanguageModel, batch: Batch) -> dict[str, T
     return model.next_token_loss(batch, spec.kl.beta)
 
 
+def _use_liger(model: Any) -> None:
+    from liger_kernel.transformers import monkey_patch
+
+    # It would only log an unknown architecture.
+    if model.config.model_type not in monkey_patch.MODEL_TYPE_TO_APPLY_LIGER_FN:
+        raise Refusal(f"Liger has no kernels for {model.config.model_type}.", "Remove speed.liger.")
+    # The call that transformers' Trainer makes. The loss stays ours.
+    monkey_patch._apply_liger_kernel_to_instance(model, cross_entropy=False, fused_linear_cross_entropy=False)
+
+
 class CausalLM(Task):
     def __init__(
         self, spec: Spec, corpus: Corpus, dtype: torch.dtype, packed: bool, chunked: bool, flash: bool
@@ -90,6 +100,8 @@ class CausalLM(Task):
 
     def on_device(self, model: LanguageModel, device: torch.device) -> str | None:
         """Switch the variable-length kernel on, if it is planned and proves right on this device."""
+        if self.spec.speed.liger:
+            _use_liger(model.policy)
         if not self.flash:
             return None
         text = model.policy.config.get_text_config()

@@ -12,14 +12,12 @@ from transformers import AutoModelForCausalLM
 from launcher.errors import RunError
 from launcher.models import hub
 from launcher.models.adapters import TRAINED, fully_trained, lora_layers, peft_config
-from launcher.models.blocks import find_blocks
 from launcher.models.config import read_config
 from launcher.models.load import grow_vocabulary, load_mapped
 from launcher.models.place import DTYPES
-from launcher.models.quantize import FORMATS, is_linear, is_transposed
+from launcher.models.quantize import round_as_trained
 from launcher.models.tokenizer import load_tokenizer
 from launcher.plan.schema import Plan
-from launcher.train.checkpoint import saved_shapes
 from launcher.train.weights import assign, check_equal, trained_weights
 
 _POLICY = "weights.policy."
@@ -74,12 +72,10 @@ class LanguageResult:
             assign(base, self._weights(self.dtype))
             _cast(base, self.dtype)
             return base
-        trained_in_full = {name.removeprefix(_POLICY) for name in saved_shapes(self.checkpoint)}
-        for prefix, block in find_blocks(base).items() if self.spec.method in FORMATS else ():
-            for name, layer in block.named_modules(prefix=prefix):
-                if is_linear(layer) and f"{name}.weight" not in trained_in_full:
-                    self._round_as_trained(layer)
         adapted = self._adapted(base, keep_whole_modules=False)
+        for name in fully_trained(base, self.spec.lora):
+            base.get_submodule(name).requires_grad_(True)
+        round_as_trained(base, self.spec.method, self.trained_in)
         for layer in lora_layers(adapted):
             layer.get_base_layer().float()
             layer.merge(safe_merge=True, adapter_names=[TRAINED])
@@ -87,11 +83,6 @@ class LanguageResult:
         merged = adapted.unload()
         _cast(merged, self.dtype)
         return merged
-
-    def _round_as_trained(self, layer: Any) -> None:
-        matrix = (layer.weight.T if is_transposed(layer) else layer.weight).to(self.trained_in).contiguous()
-        rounded = FORMATS[self.spec.method](matrix, None).weight
-        layer.weight.data = (rounded.T if is_transposed(layer) else rounded).contiguous()
 
     def _stock(self, folder: Path) -> Any:
         model, report = AutoModelForCausalLM.from_pretrained(

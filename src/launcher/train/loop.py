@@ -55,10 +55,13 @@ class Loop:
         self.dealers = {
             split: Dealer(np.asarray(task.costs(split), dtype=np.int64), shares, budgets, task.pads) for split in splits
         }
-        self.filler = task.filler()
+        # Two where they fit, since BatchNorm rejects a batch of one.
+        self.fillers = [task.filler()] * (
+            1 + (2 * self.dealers["train"].sizes.min() <= self.group.mine.micro_batch_tokens)
+        )
 
     def _collate(self, split: Split, indices: Sequence[int]) -> MicroBatch:
-        batch = self.task.collate([self.examples[split][index] for index in indices] or [self.filler])
+        batch = self.task.collate([self.examples[split][index] for index in indices] or self.fillers)
         return MicroBatch(to_device(batch, self.group.device.torch), int(self.task.count(batch)) if indices else 0)
 
     def _deal(self, split: Split, indices: Indices) -> list[MicroBatch]:
@@ -130,7 +133,9 @@ class Loop:
         batches = self._deal("train", indices)
         (targets,) = self.group.sum([sum(batch.count for batch in batches)])
         rate = learning_rate(self.spec.train, step, self.order.total_steps)
+        ready = time.perf_counter()
         means, norm = self._train_on(batches, 1 / max(targets, 1), rate)
+        ended = time.perf_counter()
 
         overflowed = self.plan.precision == "fp16" and not math.isfinite(norm) and counters.loss_scale > 2
         self._check_finite(means["loss"], 0.0 if overflowed else norm, f"in step {step}")
@@ -141,7 +146,9 @@ class Loop:
         line |= {
             "tokens": int(self.order.sizes[indices].sum()),
             "targets": int(targets),
-            "seconds": time.perf_counter() - started,
+            "seconds": ended - started,
+            "compute_seconds": ended - ready,
+            "time": time.time(),
         }
         return line | (
             {"loss_scale": counters.loss_scale, "skipped": overflowed} if self.plan.precision == "fp16" else {}

@@ -6,6 +6,8 @@ import torch
 from safetensors.torch import load_file, save_model
 
 from launcher.files import building_folder
+from launcher.models.place import DTYPES
+from launcher.models.quantize import round_as_trained
 from launcher.plan.schema import Plan
 from launcher.run.create import with_saved_task
 from launcher.run.folder import RunFolder
@@ -22,9 +24,10 @@ def save_own_model(folder: RunFolder, plan: Plan, checkpoint: Path, target: Path
     model = build_own_model(load_task(spec), spec)
     assign(model, trained_weights(checkpoint, "weights.", torch.float32))
     reader(checkpoint)(persistent_buffers(model))
+    round_as_trained(model, spec.method, DTYPES[plan.precision])
     for name, layer in list(model.named_modules()) if spec.method != "full" else ():
         if hasattr(layer, "lora_A"):
-            layer.merge(safe_merge=True)  # type: ignore[operator]
+            layer.float().merge(safe_merge=True)  # type: ignore[operator]
             model.set_submodule(name, layer.get_base_layer())  # type: ignore[operator]
     save_model(model, str(target / "model.safetensors"), metadata={"format": "pt"})
     saved = load_file(target / "model.safetensors")

@@ -4,6 +4,7 @@ import gc
 import hashlib
 import json
 import os
+from contextlib import nullcontext
 from typing import TextIO
 
 import torch
@@ -19,6 +20,7 @@ from launcher.render.deepspeed import INITIAL_SCALE_POWER
 from launcher.run.checkpoints import Counters, checkpoint_path
 from launcher.run.folder import RunFolder
 from launcher.run.resume import check_checkpoint
+from launcher.run.trackers import tracking
 from launcher.spec.quantities import seconds
 from launcher.tasks.objective import Objective
 from launcher.tasks.own import build_own_model
@@ -141,7 +143,9 @@ def train_steps(
     _record_memory(folder, group)
     gc.freeze()  # or each full collection would walk the libraries' millions of objects, at another step on each rank
     reporter.begin(counters.step, loop.order.total_steps)
-    finished = loop.run(counters)
+    with tracking(folder, plan, counters.step) if group.is_first else nullcontext():
+        finished = loop.run(counters)
+        watchdog.enter("finishing", patience=None)
     gc.unfreeze()
     _record_memory(folder, group)
     if skipped := counters.step - counters.updates:

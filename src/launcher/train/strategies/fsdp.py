@@ -2,6 +2,7 @@
 
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -33,6 +34,13 @@ class Fsdp(Native):
 
     def wrap(self) -> None:
         self.module = fully_shard(self.objective, **self._options)
+        stacks: dict[str, list[FSDPModule]] = {}
+        for name, block in self.objective.model.named_modules():
+            if isinstance(block, FSDPModule):
+                stacks.setdefault(name.rpartition(".")[0], []).append(block)
+        # The backward pass prefetches by itself; the forward pass only while the host is ahead of the device.
+        for block, following in (pair for stack in stacks.values() for pair in pairwise(stack)):
+            block.set_modules_to_forward_prefetch([following])
         self.start_optimizer()
 
     def syncing(self, last: bool) -> AbstractContextManager[Any]:

@@ -1,0 +1,72 @@
+"""One self-contained page about one or several runs."""
+
+import json
+from typing import Any
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from launcher.plan.wording import choices, overview
+from launcher.render import charts
+from launcher.run.folder import RunFolder
+from launcher.run.summary import summarise
+from launcher.spec.keys import all_keys
+from launcher.units import size
+
+_CURVES = {
+    "loss": "Loss",
+    "eval_loss": "Evaluation loss",
+    "lr": "Learning rate",
+    "grad_norm": "Gradient norm",
+    "speed": "Tokens a second",
+    "kl": "KL divergence from the reference",
+    "accuracy": "Preference accuracy",
+}
+
+
+def _points(lines: list[dict[str, Any]], name: str) -> charts.Points:
+    lines = [{"step": 0, "eval_loss": lines[0].get("eval_loss_before")}, *lines] if lines else []
+    values = (
+        (line["step"], line["tokens"] / line["seconds"] if name == "speed" and line.get("seconds") else line.get(name))
+        for line in lines
+    )
+    return [(step, value) for step, value in values if isinstance(value, int | float)]
+
+
+def _ranks(folder: RunFolder) -> list[dict[str, Any]]:
+    """Each rank as planned, with what was measured of it if the run got that far."""
+    placed = json.loads(folder.placement_file.read_text(encoding="utf-8")) if folder.placement_file.exists() else []
+    peaks = json.loads(folder.memory_file.read_text(encoding="utf-8"))["ranks"] if folder.memory_file.exists() else []
+    by_rank = [{entry["rank"]: entry for entry in entries} for entries in (placed, peaks)]
+    return [
+        {"plan": rank, "placed": by_rank[0].get(rank.rank), "peak": by_rank[1].get(rank.rank)}
+        for rank in folder.plan().ranks
+    ]
+
+
+def report_page(folders: list[RunFolder]) -> str:
+    plans, metrics = [folder.plan() for folder in folders], [folder.metrics() for folder in folders]
+    varied = [
+        key for key in all_keys() if key != "output_dir" and len({repr(plan.spec.get(key)) for plan in plans}) > 1
+    ]
+    runs = [
+        {
+            "name": folder.path.name,
+            "differs": " ".join(f"{key}={plan.spec.get(key)}" for key in varied),
+            "summary": summarise(folder),
+            "plan": plan,
+            "overview": overview(plan),
+            "choices": choices(plan),
+            "ranks": _ranks(folder),
+        }
+        for folder, plan in zip(folders, plans, strict=True)
+    ]
+    drawn = [charts.chart(title, [_points(lines, name) for lines in metrics]) for name, title in _CURVES.items()]
+    environment = Environment(
+        loader=PackageLoader("launcher.render"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters["size"] = size
+    return environment.get_template("report.html.j2").render(runs=runs, charts=list(filter(None, drawn)), frame=charts)
