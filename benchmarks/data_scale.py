@@ -10,7 +10,7 @@ from pathlib import Path
 
 from benchmarks.common import LAUNCH, markdown, write_lines
 
-WORDS = "the a train leaves at seven and carries twelve boxes of tea to every station along its way".split()
+WORDS = ["the", "a", "train", "leaves", "at", "seven", "and", "carries", "twelve", "boxes", "of", "tea", "to", "town"]
 
 
 def main() -> None:

@@ -101,7 +101,8 @@ def main() -> int:
         else "the CPU, which shows nothing about GPUs"
     )
     parts = [
-        f"# GPU check\n\nOn {card}; torch {torch.__version__}; random weights with {described}; {time.monotonic() - started:.0f} s."
+        f"# GPU check\n\nOn {card}; torch {torch.__version__}; random weights with {described}; "
+        f"{time.monotonic() - started:.0f} s."
     ]
     parts += [f"## {title}: {'passed' if passed else 'FAILED'}\n\n{body}" for title, (passed, body) in sections.items()]
     options.report.write_text("\n\n".join(parts) + "\n", encoding="utf-8")

@@ -92,10 +92,13 @@ def compare(settings: list[tuple[str, str]], scratch: Path) -> list[tuple[str, s
             *(*setting.split(), "--out", scratch / f"run-{index}"),
         )
     counter = scratch / "tensor_bytes.so"
-    subprocess.run(["cc", "-O2", "-shared", "-fPIC", "-o", counter, Path(__file__).with_name("tensor_bytes.c")], check=True)
+    subprocess.run(
+        ["cc", "-O2", "-shared", "-fPIC", "-o", counter, Path(__file__).with_name("tensor_bytes.c")], check=True
+    )
     environment = os.environ | {"LD_PRELOAD": str(counter)}
     for ranks in sorted({each["world_size"] for each in plans.values()}):
         folders = [str(folder) for folder, each in plans.items() if each["world_size"] == ranks]
+        folders.sort(key=lambda folder: plans[Path(folder)]["strategy"])  # ZeRO-3 last: it replaces torch's `linear`
         command = [*TORCHRUN, f"--nproc-per-node={ranks}", "-m", __spec__.name, "--measure", *folders]
         done = subprocess.run(command, capture_output=True, text=True, env=environment, cwd=Path(__file__).parents[1])
         if done.returncode:

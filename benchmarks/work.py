@@ -68,12 +68,12 @@ def data_table(name: str, arguments: list[str]) -> str:
     ours = np.array(
         [
             [
-                step[sum(batches, [])].sum()
+                sum(step[batch].sum() for batch in batches)
                 for batches in Dealer(step, [1, 1], [2**20] * 2, False).deal(np.arange(2 * BATCH))
             ]
             for step in steps
         ]
-    )  # noqa: RUF017
+    )
     table, first = [], sequences[:BATCH]
     for label, loads, fast in (("launch", ours, True), ("padded, full logits", padded, False)):
         flops, peak = one_step(name, first, fast)

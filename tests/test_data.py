@@ -4,6 +4,7 @@ import csv
 import gzip
 import io
 import json
+from itertools import pairwise
 from pathlib import Path
 
 import datasets
@@ -33,7 +34,7 @@ def shown(world):
     def marked(ids, labels, tokenizer):
         assert all(label in (token, -100) for token, label in zip(ids, labels, strict=True))
         edges = [0, *(at for at in range(1, len(ids)) if (labels[at] < 0) != (labels[at - 1] < 0)), len(ids)]
-        pieces = [(tokenizer.decode(ids[a:b]), labels[a] >= 0) for a, b in zip(edges, edges[1:], strict=False)]
+        pieces = [(tokenizer.decode(ids[a:b]), labels[a] >= 0) for a, b in pairwise(edges)]
         return "".join(f"⟦{text}⟧" if trained else text for text, trained in pieces)
 
     def show(path, *arguments, tokenizer=None):
@@ -244,8 +245,10 @@ def chat():
 
 def test_marks_equal_those_of_a_template_with_generation_markers(chat, world):
     template = (
-        "{{ bos_token }}{% for m in messages %}[{{ m.role }}]{% if m.role == 'assistant' %}{% generation %}{{ m.content + eos_token }}"
-        "{% endgeneration %}{% else %}{{ m.content }}{% endif %}{% endfor %}{% if add_generation_prompt %}[assistant]{% endif %}"
+        "{{ bos_token }}{% for m in messages %}[{{ m.role }}]{% if m.role == 'assistant' %}{% generation %}"
+        "{{ m.content + eos_token }}"
+        "{% endgeneration %}{% else %}{{ m.content }}{% endif %}{% endfor %}"
+        "{% if add_generation_prompt %}[assistant]{% endif %}"
     )
     ours = json.loads(
         call(
@@ -263,7 +266,8 @@ def test_marks_equal_those_of_a_template_with_generation_markers(chat, world):
 
 def test_template_that_rewrites_earlier_turns_and_one_that_never_ends_a_turn(chat, shown):
     thinking = (
-        "{% for m in messages %}[{{ m.role }}]{{ note if loop.last and m.role == 'assistant' }}{{ m.content }}</s>{% endfor %}"
+        "{% for m in messages %}[{{ m.role }}]{{ note if loop.last and m.role == 'assistant' }}"
+        "{{ m.content }}</s>{% endfor %}"
         "{{ '[assistant]' if add_generation_prompt }}"
     )
     assert shown(chat, f"model.chat_template={thinking}", "model.template_args.note=(hm)") == [
@@ -275,7 +279,8 @@ def test_template_that_rewrites_earlier_turns_and_one_that_never_ends_a_turn(cha
 
 def test_tool_turns_are_context_and_tool_calls_are_trained(shown):
     template = (
-        "{% for m in messages %}[{{ m.role }}]{{ m.content }}{{ m.tool_calls | tojson if m.tool_calls }}</s>{% endfor %}"
+        "{% for m in messages %}[{{ m.role }}]{{ m.content }}"
+        "{{ m.tool_calls | tojson if m.tool_calls }}</s>{% endfor %}"
         "{{ '[assistant]' if add_generation_prompt }}"
     )
     turns = [
@@ -298,7 +303,10 @@ def test_train_on_all_and_chat_without_a_template(chat, shown, world):
 
 
 def test_sources_and_held_out_examples(shown):
-    both = f"data.sources=[{{path: {save('a.jsonl', lines())}}}, {{path: {save('b.csv', 'x,y' + chr(10) + 'p,r')}, prompt_field: x, response_field: y}}]"
+    both = (
+        f"data.sources=[{{path: {save('a.jsonl', lines())}}}, "
+        f"{{path: {save('b.csv', 'x,y' + chr(10) + 'p,r')}, prompt_field: x, response_field: y}}]"
+    )
     assert shown(None, both) == [*TRAINED, "<s>p\n⟦r</s>⟧"]
     kept, held_out = shown("a.jsonl", "eval.size=0.25"), shown("a.jsonl", "eval.size=0.25", "--eval")
     assert (len(held_out), sorted(kept + held_out)) == (1, sorted(TRAINED))

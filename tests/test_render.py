@@ -90,7 +90,8 @@ def test_any_accepted_plan_gives_files_that_agree(faulty, tmp_path_factory, choi
         assert accelerate.mixed_precision == {"bf16": "bf16", "fp16": "fp16"}.get(plan["precision"], "no")
         return
     assert "mixed_precision" not in yaml.safe_load((folder / "accelerate.yaml").read_text())
-    assert '"auto"' not in (text := Path(accelerate.deepspeed_config_file).read_text())
+    text = Path(accelerate.deepspeed_config_file).read_text()
+    assert '"auto"' not in text
     parsed = DeepSpeedConfig(json.loads(text))
     assert (f"zero{int(parsed.zero_optimization_stage)}", parsed.gradient_clipping) == (
         plan["strategy"],

@@ -9,6 +9,7 @@ import psutil
 import pytest
 import torch
 from safetensors.torch import load_file
+from torch.distributed.checkpoint import FileSystemReader
 
 from support import reference, tiny
 from support.commands import (
@@ -54,7 +55,7 @@ def weights(run):
 def assert_same(resumed, unbroken, tolerance):
     assert [line["step"] for line in metrics(resumed)] == [line["step"] for line in metrics(unbroken)]
     assert curve(resumed, "loss", "grad_norm", "lr") == pytest.approx(
-        curve(unbroken, "loss", "grad_norm", "lr"), abs=tolerance, rel=0
+        curve(unbroken, "loss", "grad_norm", "lr"), abs=tolerance
     )
     torch.testing.assert_close(weights(resumed), weights(unbroken), atol=tolerance, rtol=0)
     assert not list((resumed / "checkpoints").glob(".*"))
@@ -111,9 +112,7 @@ def test_resumed_equals_unbroken(name, pairs):
 
 
 def test_checkpoints_hold_no_frozen_weights(pairs):
-    saved = torch.distributed.checkpoint.FileSystemReader(
-        pairs / "qlora-ddp-to-single/checkpoints/step-6"
-    ).read_metadata()
+    saved = FileSystemReader(pairs / "qlora-ddp-to-single/checkpoints/step-6").read_metadata()
     assert all("lora_" in key for key in saved.state_dict_metadata)
     assert {key.partition(".")[0] for key in saved.state_dict_metadata} == {"weights", "exp_avg", "exp_avg_sq"}
 

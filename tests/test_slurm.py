@@ -85,8 +85,10 @@ def test_multinode_script_is_the_templates():
 
 def test_site_settings_reach_the_job_script_as_text(faulty):
     Path("site.yaml").write_text(
-        "nodes: 2\ndevices_per_node: 3\ngpu_model: a6000\nslurm:\n  partition: gpu\n  account: 007\n  qos: long\n  time: 12:00:00\n"
-        "  constraint: a|b\n  gpu_type: a6000\n  setup: [module load cuda]\n  container: apptainer exec --nv 'my image.sif'\n"
+        "nodes: 2\ndevices_per_node: 3\ngpu_model: a6000\nslurm:\n  partition: gpu\n  account: 007\n  qos: "
+        "long\n  time: 12:00:00\n"
+        "  constraint: a|b\n  gpu_type: a6000\n  setup: [module load cuda]\n  container: "
+        "apptainer exec --nv 'my image.sif'\n"
         "  directives: [--mail-type=END]\n"
     )
     run = Path("it's 100% $HOME").absolute()

@@ -1,5 +1,6 @@
 """Composing recipes, hardware and overrides, and refusing what cannot be meant."""
 
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -14,7 +15,7 @@ from launcher.spec.compose import compose
 from launcher.spec.dump import key_reference, recipe_text
 from launcher.spec.keys import all_keys
 
-from support.commands import ROOT, call, refused
+from support.commands import ROOT, call, launch, refused
 
 MISTAKES = [
     ("num_processes", "3", "hardware.devices_per_node"),
@@ -98,7 +99,8 @@ def test_yaml_does_not_guess_types():
     spec = compose(
         [
             recipe(
-                "model: {name: 007, revision: 1e3}\ndata: {path: a/b, prompt_field: no, response_field: 12:00:00}\ntrain: {lr: 1e-4}"
+                "model: {name: 007, revision: 1e3}\ndata: "
+                "{path: a/b, prompt_field: no, response_field: 12:00:00}\ntrain: {lr: 1e-4}"
             )
         ]
     )
@@ -138,6 +140,16 @@ def test_interpolation_in_files(monkeypatch):
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
 def test_recipe_as_editors_save_it(encoding):
     assert compose([recipe("# Café\r\nmodel:\r\n  name: café\r\n", encoding=encoding)]).model.name == "café"
+
+
+def test_choices_in_any_case_and_spaces_from_a_web_page():
+    spec = compose([recipe("method: QLoRA\nmodel:\u00a0\n\u00a0\u00a0name:\u00a0a")])
+    assert (spec.method, spec.model.name) == ("qlora", "a")
+
+
+def test_output_in_an_ascii_locale():
+    plain = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    assert "turn caf? orders" in launch("list", env=plain).out
 
 
 @pytest.mark.parametrize(

@@ -87,6 +87,7 @@ def run_together(folders):
         torchrun = ["-m", "torch.distributed.run", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
         torchrun += ["--local-addr=127.0.0.1", f"--nproc-per-node={size}"]
         chosen = [folder for folder in folders if sizes[folder] == size]
+        chosen.sort(key=lambda folder: read_json(folder / "plan.json")["strategy"])  # ZeRO-3 last: it replaces `linear`
         execute(sys.executable, *torchrun * (size > 1), Path(__file__).with_name("many_runs.py"), *chosen)
 
 

@@ -26,7 +26,7 @@ def add_options(parser: ArgumentParser) -> None:
 
 
 def _as_json(example: "Example") -> str:
-    line = {}
+    line: dict[str, list[int]] = {}
     for prefix, sequence in zip(("", "rejected_"), example, strict=False):
         line |= {f"{prefix}input_ids": sequence.ids.tolist(), f"{prefix}labels": sequence.labels().tolist()}
     return json.dumps(line)
@@ -79,7 +79,8 @@ def run(options: Namespace) -> None:
         say(note)
     trained = sum(each.targets for each in corpus.summaries) / sum(each.tokens for each in corpus.summaries)
     say(
-        f"{counted(data.examples, 'example')} to train on, with {counted(data.tokens, 'token')}, {trained:.0%} of them trained."
+        f"{counted(data.examples, 'example')} to train on, with {counted(data.tokens, 'token')}, "
+        f"{trained:.0%} of them trained."
     )
     say(f"{counted(data.eval_examples, 'example')} to evaluate on. The run takes {counted(data.steps, 'step')}.\n")
     _histogram(corpus)

@@ -4,6 +4,7 @@ import argparse
 import difflib
 import gc
 import importlib
+import io
 import logging
 import os
 import sys
@@ -76,7 +77,8 @@ def dispatch(arguments: list[str]) -> int:
         command.add_options(parser)
     given = arguments if name == "train" else arguments[1:]
     if "KEY=VALUE" in shape:
-        options, options.overrides = parser.parse_known_args(given)
+        options, overrides = parser.parse_known_args(given)
+        options.overrides = overrides
     else:
         options = parser.parse_args(given)
     return int(command.run(options) or DONE)
@@ -84,6 +86,8 @@ def dispatch(arguments: list[str]) -> int:
 
 def main() -> NoReturn:
     gc.set_threshold(100_000)  # collections take a fifth of the time that importing torch and transformers does
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # bars and users' text, in an ASCII locale
     logging.getLogger("DeepSpeed").addFilter(lambda record: record.levelno >= logging.ERROR)  # it logs to stdout
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     try:

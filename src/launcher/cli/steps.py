@@ -12,9 +12,11 @@ def inventory_here(spec: Spec) -> Inventory:
     """The devices to train on now. Whatever is refused here is refused before torch is imported."""
     if (nodes := spec.hardware.node_count) > 1:
         raise Refusal(
-            f"the {'allocation' if spec.hardware.nodes == 'auto' else 'hardware'} has {nodes} nodes, and this command starts processes on one.",
+            f"the {'allocation' if spec.hardware.nodes == 'auto' else 'hardware'} has {nodes} nodes, "
+            "and this command starts processes on one.",
             "With Slurm, use `launch submit`, or `sbatch scripts/slurm/multinode.sh`.",
-            "Without, write the files with `launch plan --out RUN`, and run `bash RUN/torchrun.sh HEAD_ADDRESS` on each node.",
+            "Without, write the files with `launch plan --out RUN`, and run `bash RUN/torchrun.sh HEAD_ADDRESS` "
+            "on each node.",
         )
     inventory = take_inventory(spec.hardware, to_run_here=True)
     check_early(spec, inventory)

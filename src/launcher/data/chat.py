@@ -80,7 +80,8 @@ class Renderer:
             found = text.find(said, start) if said else -1
             if found < 0:
                 raise Refusal(
-                    f"{where}: the chat template drops or rewrites message {index + 1}, so its tokens cannot be marked.",
+                    f"{where}: the chat template drops or rewrites message {index + 1}, "
+                    "so its tokens cannot be marked.",
                     "Choose another with model.chat_template, or train on every token with data.train_on=all.",
                 )
             ending = self.end_of_turn.match(text, found + len(said))
@@ -91,4 +92,4 @@ class Renderer:
         prompt = self.prompt(before, tools)
         if text.startswith(prompt):
             return len(prompt)
-        return max(earliest, len(os.path.commonprefix([prompt, text])))  # noqa: RUF071 (text, not paths)
+        return max(earliest, len(os.path.commonprefix([prompt, text])))

@@ -81,7 +81,8 @@ def csv_rows(file: IO[str], name: str, understands: Understands, tabs: bool) -> 
             continue
         if understands(header.names) and (len(cells) < width or any(stripped[width:])):
             raise Refusal(
-                f"{name}, line {line}: this row has {len(cells)} cells, and the header on line {header.line} has {width}.",
+                f"{name}, line {line}: this row has {len(cells)} cells, "
+                f"and the header on line {header.line} has {width}.",
                 f"Quote cells that hold {header.delimiter!r} or a line break, and remove notes below the table.",
             )
         # Space around a cell is a spreadsheet's padding; a multi-line cell's indentation is content.

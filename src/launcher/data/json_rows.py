@@ -110,7 +110,7 @@ class _Stream:
                 raise self.broken("a comma is missing before this row")
 
     def starts_rows(self, understands: Understands) -> bool:
-        """Whether the list that was just opened holds rows, rather than one conversation's messages or anything else."""
+        """Whether the list that was just opened holds rows, rather than a conversation's messages, say."""
         if self.peek() != "{":
             return False
         while len(self.text) - self.at <= LARGEST_ROW and self._read_more():

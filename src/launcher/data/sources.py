@@ -86,7 +86,7 @@ def _find_files(name: str, split: str) -> list[Path]:
     path = Path(name)
     if path.is_dir():
         return _folder_files(path, split)
-    matches = [path] if path.exists() else sorted(map(Path, glob.glob(name, recursive=True)))  # noqa: PTH207
+    matches = [path] if path.exists() else sorted(map(Path, glob.glob(name, recursive=True)))
     files = [match for match in matches if match.is_file()]
     if not files:
         raise Refusal(f"there is no data at {name}.", "Give a file, a folder, a glob or a hub id.")

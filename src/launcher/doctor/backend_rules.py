@@ -50,7 +50,10 @@ def _batch_arithmetic(config: Settings, world: int | None) -> Iterator[Finding]:
     factors = " x ".join(str(each) for each in (micro, steps, world) if each)
     unit = (micro or 1) * (world or 1)
     sizes = sorted({known if steps and micro and world else 0, total // unit * unit, -(-total // unit) * unit} - {0})
-    fix = f"No accumulation count gives {total}. Set train_batch_size to {', '.join(map(str, sizes[:-1]))}{' or ' * (len(sizes) > 1)}{sizes[-1]}."
+    fix = (
+        f"No accumulation count gives {total}. Set train_batch_size to "
+        f"{', '.join(map(str, sizes[:-1]))}{' or ' * (len(sizes) > 1)}{sizes[-1]}."
+    )
     if total % unit == 0:
         fix = (
             f"Set gradient_accumulation_steps to {total // unit}, or train_batch_size to {known}."
@@ -107,7 +110,10 @@ def check_deepspeed(
         yield own[offload_key].finding("offload-needs-stage-3", "warning", message, "Use stage 3, or remove it.")
     if stage == 3:
         if not any(is_on(own, key) or text(own, key) == "auto" for key in (*_GATHERS, "zero3_save_16bit_model")):
-            message = "ZeRO-3 keeps the weights in shards, and nothing gathers them, so the final save leaves no loadable weights."
+            message = (
+                "ZeRO-3 keeps the weights in shards, and nothing gathers them, "
+                "so the final save leaves no loadable weights."
+            )
             fix = f'Set "{_GATHERS[0].partition(".")[2]}": true.' if config else "Set zero3_save_16bit_model: true."
             yield own[stage_key].finding("zero3-save-not-gathered", "warning", message, fix)
         if text(inline, "zero3_init_flag").lower() == "false":
@@ -209,7 +215,10 @@ def check_fsdp(launch: Launch, shape: Topology, models: list[Config]) -> Iterato
             name, blocks, 1, 0
         )
         model = text(models[0].settings, "model_type")
-        message = f"It wraps {name}, and the model is a {model}, which has no such class. The run stops, or nothing is wrapped."
+        message = (
+            f"It wraps {name}, and the model is a {model}, which has no such class. The run stops, "
+            "or nothing is wrapped."
+        )
         yield settings[key].finding(
             "wrong-wrap-class", "error", message, f"Remove the key, or name {right[0] if right else 'its block'}."
         )

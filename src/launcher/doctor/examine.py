@@ -139,7 +139,10 @@ def _judge(files: Files) -> Iterator[Finding]:
         )
         yield from check_precision(config, None, models)
         if launches and not program:
-            message = "None of the other files names this one, so unless the script does, it is never read and its settings have no effect."
+            message = (
+                "None of the other files names this one, so unless the script does, "
+                "it is never read and its settings have no effect."
+            )
             yield Finding(
                 "config-never-read",
                 "warning",

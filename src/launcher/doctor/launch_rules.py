@@ -27,7 +27,8 @@ def _accelerate_counts(launch: Launch, shape: Topology) -> Iterator[Finding]:
         yield shape.count.finding(
             "processes-not-divisible",
             "error",
-            f"num_processes is the total over all machines. {total} processes over {nodes} machines start {total // nodes} on each, without a warning.",
+            f"num_processes is the total over all machines. {total} processes over {nodes} machines start "
+            f"{total // nodes} on each, without a warning.",
             f"For {shape.cards or total} on each machine, set num_processes to {(shape.cards or total) * nodes}.",
         )
     if is_on(launch.flags, "multi_gpu") and in_file in ("DEEPSPEED", "FSDP"):
@@ -55,13 +56,19 @@ def _against_the_cards(launch: Launch, shape: Topology) -> Iterator[Finding]:
     tasks = launch.reservation.tasks_per_node(launch.srun) if launch.srun is not None else 1
     if launch.tool == "python":
         if cards and cards > 1 and per_node == 1:
-            message = f"This starts one process for {cards} GPUs. Unless it spawns others, all but one GPU idle, or take turns."
+            message = (
+                f"This starts one process for {cards} GPUs. Unless it spawns others, all but one GPU idle, "
+                "or take turns."
+            )
             yield launch.at.finding(
                 "one-process-many-gpus", "warning", message, f"Start it with torchrun --nproc-per-node={cards}."
             )
         return
     if tasks and tasks > 1:
-        message = f"srun starts {tasks} launchers on each node, and each starts its own {per_node or 'set of'} processes on the same GPUs."
+        message = (
+            f"srun starts {tasks} launchers on each node, and each starts its own {per_node or 'set of'} "
+            "processes on the same GPUs."
+        )
         yield launch.at.finding(
             "launcher-per-gpu",
             "error",
@@ -75,7 +82,10 @@ def _against_the_cards(launch: Launch, shape: Topology) -> Iterator[Finding]:
         and not launch.started_remotely
         and not _uses_ssh(launch, shape)
     ):
-        message = f"{reserved} nodes are reserved, but without srun the launcher runs only on the first. It waits for the others, or leaves them idle."
+        message = (
+            f"{reserved} nodes are reserved, but without srun the launcher runs only on the first. "
+            "It waits for the others, or leaves them idle."
+        )
         yield launch.at.finding("launcher-without-srun", "error", message, "Start it with srun --ntasks-per-node=1.")
     elif reserved and shape.nodes and shape.nodes != reserved and not (launch.srun and "nodes" in launch.srun):
         outcome = "It waits for ever for the rest." if shape.nodes > reserved else "The nodes train apart, or collide."
@@ -92,11 +102,17 @@ def _against_the_cards(launch: Launch, shape: Topology) -> Iterator[Finding]:
         else f"Start {cards} on each node."
     )
     if per_node > cards:
-        message = f"{per_node} processes start on each node, which offers {cards} GPUs. The extra ones fail with 'invalid device ordinal', or share a card."
+        message = (
+            f"{per_node} processes start on each node, which offers {cards} GPUs. "
+            "The extra ones fail with 'invalid device ordinal', or share a card."
+        )
         yield shape.count.finding("more-processes-than-gpus", "error", message, fix)
     elif per_node < cards and (tasks or 1) == 1:
         is_reserved = cards == launch.reservation.gpus_per_node
-        message = f"{cards * nodes} GPUs are {'reserved' if is_reserved else 'offered'} and {per_node * nodes} processes start, so {(cards - per_node) * nodes} GPUs idle."
+        message = (
+            f"{cards * nodes} GPUs are {'reserved' if is_reserved else 'offered'} and {per_node * nodes} "
+            f"processes start, so {(cards - per_node) * nodes} GPUs idle."
+        )
         yield shape.count.finding("idle-gpus", "error" if is_reserved else "warning", message, fix)
 
 
@@ -171,7 +187,10 @@ def _head(launch: Launch) -> Iterator[Finding]:
 def _values(launch: Launch) -> Iterator[Finding]:
     port = _first(launch, _PORT)
     if port and {"UID", "EUID"} & {*unknowns(str(port.value))}:
-        message = "$UID serves as the port. It may be below 1024 or above 65535, and two of this user's jobs on one node collide."
+        message = (
+            "$UID serves as the port. It may be below 1024 or above 65535, "
+            "and two of this user's jobs on one node collide."
+        )
         yield port.finding(
             "port-from-uid", "warning", message, "Derive it from the job: $((20000 + SLURM_JOB_ID % 10000))."
         )
@@ -190,7 +209,10 @@ def _values(launch: Launch) -> Iterator[Finding]:
                 "timestamp-per-node", "warning", message, "Set it once in the batch shell, and export it."
             )
     if unresolved := [key for key in _COUNTS if key in launch.flags and unknowns(str(launch.flags[key].value))]:
-        message = f"--{unresolved[0]} is {readable(str(launch.flags[unresolved[0]].value))}, known only at run time, so the process count was not checked."
+        message = (
+            f"--{unresolved[0]} is {readable(str(launch.flags[unresolved[0]].value))}, known only at run time, "
+            "so the process count was not checked."
+        )
         yield launch.flags[unresolved[0]].finding("not-worked-out", "note", message, "Check it by hand.")
 
 
@@ -198,7 +220,10 @@ def check_launch(launch: Launch, shape: Topology) -> Iterator[Finding]:
     if launch.tool == "accelerate":
         yield from _accelerate_counts(launch, shape)
         if launch.accelerate is None and "config_file" not in launch.flags:
-            message = "With no --config_file, accelerate reads the user's default_config.yaml, which may be left from another job."
+            message = (
+                "With no --config_file, accelerate reads the user's default_config.yaml, "
+                "which may be left from another job."
+            )
             yield launch.at.finding("default-config", "note", message, "Pass --config_file.")
     yield from _against_the_cards(launch, shape)
     yield from _values(launch)

@@ -3,7 +3,7 @@
 import gzip
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from launcher.doctor.finding import Finding
@@ -11,21 +11,12 @@ from launcher.redact import redact
 from launcher.run.causes import KILLED, Cause, classify
 
 _BLOCK, _CONTEXT, _LONGEST_LINE, _REMEMBERED = 2**22, 2**16, 4000, 20_000
-# Only lines with one of these are looked at closely. Searching for a few words is a hundred times faster than the patterns.
+# Only lines with one of these are looked at closely. Searching for a few words is a hundred times faster than
+# the patterns.
 _WORDS = (
-    b"error",
-    b"exception",
-    b"kill",
-    b"memory",
-    b"timeout",
-    b"timed out",
-    b"exitcode",
-    b"scale",
-    b"mismatch",
-    b"space left",
-    b"quota",
-)
-_WORDS += (b"twice", b"duplicate", b"in use", b"bad_alloc", b"/dev/shm", b"sigbus", b"expected ", b"failed", b"signal")
+    b"error,exception,kill,memory,timeout,timed out,exitcode,scale,mismatch,space left,quota,twice,duplicate,in use,"
+    b"bad_alloc,/dev/shm,sigbus,expected ,failed,signal"
+).split(b",")
 _ERROR = re.compile(r"\b\w*(Error|Exception)(:|$)|\berror:|exitcode\s*: -(?!15)\d|Segmentation fault")
 _ECHO = re.compile(
     r"SIGTERM|signal: 15|ChildFailedError|SignalException|srun: error|CANCELLED|KeyboardInterrupt|Warning"
@@ -106,7 +97,7 @@ def _hits(path: Path) -> Iterator[_Hit]:
 
 
 def _weight(hit: _Hit) -> int:
-    """Lower is more telling: a known cause, an unknown error with a traceback, a kill, an echo, any other error line."""
+    """Lower is more telling: a known cause, an unknown error with a traceback, a kill, an echo, any other error."""
     if hit.cause is KILLED:
         return 2
     if hit.cause:
@@ -131,6 +122,15 @@ def _first_cause(path: Path) -> _Hit | None:
         if _weight(best) == 0:
             break
     return best
+
+
+def _different_collectives(paths: list[Path]) -> str | None:
+    """NCCL reports only timeouts; that ranks sat in different operations shows from comparing them."""
+    waits: dict[str, str | None] = {}
+    for hit in (hit for path in paths for hit in _hits(path)):
+        if operation := re.search(r"collective operation timeout.*OpType=(\w+)", hit.text):
+            waits.setdefault(operation[1], hit.rank)
+    return ", ".join(f"rank {rank} in {operation}" for operation, rank in waits.items()) if len(waits) > 1 else None
 
 
 def _finding(path: Path, hit: _Hit, is_first: bool) -> Finding:
@@ -165,6 +165,14 @@ def check_logs(paths: list[Path]) -> Iterator[Finding]:
     found = {path: _first_cause(path) for path in paths}
     best = min((_weight(hit) for hit in found.values() if hit), default=None)
     reported = set()
+    for path, hit in found.items():
+        if hit and hit.cause and hit.cause.id == "collective-timeout" and _weight(hit) == best:
+            if waits := _different_collectives(paths):
+                found[path], best = (
+                    replace(hit, text=f"timeouts, with {waits}", cause=classify("different collectives")),
+                    0,
+                )
+            break
     for path, hit in found.items():
         if hit is None and best is None:
             yield Finding(

@@ -17,8 +17,14 @@ from launcher.plan.environment import LAUNCHER_VARIABLES
 from launcher.units import GIB, size
 
 _TIMEOUT = 120
-_QUANTIZE = "import torch, bitsandbytes.functional as f; f.quantize_4bit(torch.ones(64, 64, device='cuda' if torch.cuda.is_available() else 'cpu'), quant_type='nf4')"
-_HUB = "from huggingface_hub import get_hf_file_metadata as get, hf_hub_url as url; get(url('HuggingFaceTB/SmolLM2-135M', 'config.json'), timeout=10)"
+_QUANTIZE = (
+    "import torch, bitsandbytes.functional as f; f.quantize_4bit(torch.ones(64, 64, "
+    "device='cuda' if torch.cuda.is_available() else 'cpu'), quant_type='nf4')"
+)
+_HUB = (
+    "from huggingface_hub import get_hf_file_metadata as get, hf_hub_url as url; "
+    "get(url('HuggingFaceTB/SmolLM2-135M', 'config.json'), timeout=10)"
+)
 
 
 def _found(name: str, severity: Severity, message: str, fix: str = "") -> Finding:
@@ -41,7 +47,8 @@ def _cards_and_torch(cards: list[Card]) -> Iterator[Finding]:
         yield _found(
             "card",
             "note",
-            f"GPU {card.index}: {card.name}, {size(card.free_bytes)} free, compute capability {major}.{minor}{' (no bf16)' * (major < 8)}.",
+            f"GPU {card.index}: {card.name}, {size(card.free_bytes)} free, "
+            f"compute capability {major}.{minor}{' (no bf16)' * (major < 8)}.",
         )
     if not cards:
         yield _found("card", "note", "No NVIDIA GPU is visible, so runs here use the CPU.")
@@ -53,7 +60,8 @@ def _cards_and_torch(cards: list[Card]) -> Iterator[Finding]:
             "For other tools, export CUDA_DEVICE_ORDER=PCI_BUS_ID.",
         )
     works, said = _python(
-        "import torch; print(torch.__version__, torch.version.cuda, torch.cuda.is_available() and bool(torch.ones(1).cuda().sum()))"
+        "import torch; print(torch.__version__, torch.version.cuda, "
+        "torch.cuda.is_available() and bool(torch.ones(1).cuda().sum()))"
     )
     version, cuda, usable = said.split() if works else ("", "", "")
     if not works:

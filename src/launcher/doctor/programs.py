@@ -77,7 +77,10 @@ def _placement(program: Program, shape: Topology | None, is_quantized: Setting |
         return
     if found := program.argument("device_map", r"'(auto|balanced\w*|sequential|cuda:0)'|0|\{'': (0|'cuda:0')\}"):
         where = "onto card 0" if "0" in found.value else "across all cards"
-        message = f"With several processes, every rank loads its model {where}: out of memory, or tensors on different devices."
+        message = (
+            f"With several processes, every rank loads its model {where}: out of memory, "
+            "or tensors on different devices."
+        )
         yield found.finding(
             "device-map-under-ddp",
             "error" if shape else "warning",
@@ -95,7 +98,10 @@ def _placement(program: Program, shape: Topology | None, is_quantized: Setting |
     unused = program.argument("(ddp_)?find_unused_parameters", "True")
     if unused and "checkpoint" in program.source and not program.argument("use_reentrant", "False"):
         certain = program.argument("use_reentrant", "True")
-        message = "With reentrant checkpointing (the default before transformers 5), this fails with 'Expected to mark a variable ready only once'."
+        message = (
+            "With reentrant checkpointing (the default before transformers 5), "
+            "this fails with 'Expected to mark a variable ready only once'."
+        )
         yield unused.finding(
             "reentrant-with-unused",
             "error" if certain else "warning",
@@ -141,5 +147,8 @@ def check_program(program: Program, shape: Topology | None, scales_loss: bool) -
         yield half.finding("fp16-trainable-weights", "error", message, "Load them in fp32, and let autocast use fp16.")
     collator = program.call("DataCollatorForLanguageModeling")
     if collator and re.search(r"pad_token(_id)?\s*=\s*[\w.]*eos_token", program.source):
-        message = "This collator hides padding from the loss, and padding is the EOS token here, so the model never learns to stop."
+        message = (
+            "This collator hides padding from the loss, and padding is the EOS token here, "
+            "so the model never learns to stop."
+        )
         yield collator.finding("eos-never-trained", "warning", message, "Use another token for padding.")

@@ -21,7 +21,10 @@ def _typography(job: Job) -> Iterator[Finding]:
         bare = re.sub(r"\"[^\"]*\"|'[^']*'", "", code)
         odd = sorted({*re.findall("[“”‘’\u00a0]", bare), *re.findall(r"(?<!\S)[–—](?=[a-zA-Z-])", code)})
         if odd and not re.match(r"\s*(echo|printf)\b", line):
-            message = f"Curly quotes or dashes ({' '.join(odd)}) are plain letters to the shell: they group no words and start no option."
+            message = (
+                f"Curly quotes or dashes ({' '.join(odd)}) are plain letters to the shell: "
+                "they group no words and start no option."
+            )
             yield Finding(
                 "typographic-characters", "error", str(job.path), line_number, message, 'Retype them as " and --.'
             )
@@ -50,7 +53,10 @@ def _directives(job: Job) -> Iterator[Finding]:
             and "%" not in str(folder := Path(text(directives, name)).parent)
             and not _exists(job.path.parent / folder)
         ):
-            message = f"If the folder {folder} does not exist where the job is submitted, the job dies with no log. It does not exist here."
+            message = (
+                f"If the folder {folder} does not exist where the job is submitted, the job dies with no log. "
+                "It does not exist here."
+            )
             yield setting.finding("log-folder-missing", "warning", message, "Create it before sbatch.")
 
 
@@ -82,14 +88,20 @@ def _variables(job: Job) -> Iterator[Finding]:
                 "node-rank-expanded-early", "error", message, "Set it inside the command that srun runs."
             )
         elif _STALE.fullmatch(name) and any(each.tool != "python" for each in job.launches):
-            message = f"{name} is the launcher's to set. This value is overridden, or leaks into a run that did not ask for it."
+            message = (
+                f"{name} is the launcher's to set. This value is overridden, "
+                "or leaks into a run that did not ask for it."
+            )
             yield setting.finding("stale-environment", "warning", message, "Remove it.")
     for launch in job.launches:
         for key, setting in launch.flags.items():
             for name in unknowns(str(setting.value), "unset"):
                 # Upper-case names usually come from the caller, and a sourced file could set anything.
                 certain = not job.script.sources_files and (is_batch or name != name.upper())
-                message = f"${name} is never set in this script. Unless it comes from outside, --{key} gets no value, or takes the next word."
+                message = (
+                    f"${name} is never set in this script. Unless it comes from outside, --{key} gets no value, "
+                    "or takes the next word."
+                )
                 yield setting.finding(
                     "variable-never-set", "error" if certain else "note", message, f"Set {name} before this line."
                 )

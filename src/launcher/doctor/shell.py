@@ -14,7 +14,7 @@ import tree_sitter_bash
 from tree_sitter import Language, Node, Parser
 
 Unknown = Literal["unset", "unknown", "batch", "task"]
-"""Never set; set to something that cannot be worked out; a per-task value expanded in the batch shell; or in each task."""
+"""Never set; set but not worked out; a per-task value expanded in the batch shell; or expanded in each task."""
 
 _PLACEHOLDER = re.compile("\ue000(\\w+):([\\w-]*)\ue001")
 _PER_TASK = ("SLURM_PROCID", "SLURM_NODEID", "SLURM_LOCALID", "SLURMD_NODENAME", "HOSTNAME")

@@ -43,6 +43,7 @@ def topology(launch: Launch) -> Topology:
     def count(key: str, default: int | None) -> int | None:
         return number(settings, key) if key in settings else default
 
+    nodes: int | None
     if launch.tool == "python":
         tasks = launch.reservation.tasks_per_node(launch.srun) if launch.srun is not None else 1
         nodes = launch.reservation.nodes or 1 if launch.srun is not None else 1

@@ -101,14 +101,16 @@ def _node(survey: Survey, hardware: Hardware) -> Node:
     ranks = survey.allocated_gpus or (stated or 1) * (hardware.device_type == "cpu")
     if hardware.device_type != "cpu" and not 0 < ranks <= len(survey.cards):
         raise Refusal(
-            f"{survey.host} has no usable GPU for each rank: Slurm gave it {ranks}, and the driver shows {len(survey.cards)}.",
+            f"{survey.host} has no usable GPU for each rank: Slurm gave it {ranks}, "
+            f"and the driver shows {len(survey.cards)}.",
             survey.driver_problem or "",
             "Ask for GPUs with --gres=gpu:N. To run on CPU processes on purpose, add hardware.device_type=cpu.",
         )
     if stated not in (None, ranks):
         raise Refusal(
             f"the hardware says {counted(stated or 0, 'device')} on each node, and Slurm gave {survey.host} {ranks}.",
-            "In a job, the allocation is the only source of counts. Use hardware=slurm, or ask sbatch for what you meant.",
+            "In a job, the allocation is the only source of counts. Use hardware=slurm, "
+            "or ask sbatch for what you meant.",
         )
     cards = () if hardware.device_type == "cpu" else tuple(survey.cards[:ranks])
     return Node(
@@ -120,7 +122,8 @@ def allocation_inventory(surveys: list[Survey], hardware: Hardware) -> Inventory
     if hardware.nodes not in ("auto", len(surveys)):
         raise Refusal(
             f"the hardware says {counted(hardware.node_count, 'node')}, and Slurm gave {len(surveys)}.",
-            "In a job, the allocation is the only source of counts. Use hardware=slurm, or ask sbatch for what you meant.",
+            "In a job, the allocation is the only source of counts. Use hardware=slurm, "
+            "or ask sbatch for what you meant.",
         )
     if hardware.gpu_ids:
         raise Refusal("hardware.gpu_ids chooses cards, and in a job Slurm does.", "Remove it.")

@@ -40,7 +40,7 @@ class Inventory(BaseModel, frozen=True):
 
 
 def stated_ram(hardware: Hardware, measured: int | None = None) -> int | None:
-    stated = hardware.host_ram_gib and int(hardware.host_ram_gib * GIB)
+    stated = int((hardware.host_ram_gib or 0) * GIB)
     return min(filter(None, (stated, measured)), default=None)
 
 

@@ -43,7 +43,7 @@ def shipped_config(name: str) -> Any | None:
 
 
 def find_config(name: str, revision: str | None, trust_remote_code: bool) -> tuple[Any, bool]:
-    """The config, with no network if it can be avoided, and whether it is the model's own rather than a shipped shape."""
+    """The config, offline where possible, and whether it is the model's own rather than a shipped shape."""
     path = None if hub.is_local(name) else hub.cached_file(name, revision, "config.json")
     if path is None and (config := shipped_config(name)):
         return config, False

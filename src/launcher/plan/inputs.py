@@ -59,7 +59,7 @@ def cached_data(data: DataFacts | None, spec: Spec) -> tuple[DataFacts, Corpus] 
 
 
 def find_corpus(plan: Plan) -> Corpus:
-    """Where the launcher has not tokenised, one rank does, and the others wait on its file lock, not in a collective."""
+    """Where the launcher has not tokenised, one rank does; the others wait on a file lock, not a collective."""
     return (cached_data(plan.data, plan.spec) or prepare_data(plan.spec))[1]
 
 
@@ -92,7 +92,8 @@ def _check_tokens_are_learned(spec: Spec, corpus: Corpus) -> None:
         stored_tensors(folder, [f"{name}.weight" for name in names]), used, tokenizer.get_added_vocab().values()
     ):
         raise Refusal(
-            f"the data uses {', '.join(used[index] for index in unlearned[:4])}, which {spec.model.name} never learned.",
+            f"the data uses {', '.join(used[index] for index in unlearned[:4])}, "
+            f"which {spec.model.name} never learned.",
             "Adapters leave embeddings frozen, so the model could not tell these tokens apart, or learn to stop.",
             f"Add lora.also_train={','.join(names)}, or use model.chat_template=plain, or an instruction-tuned model.",
         )

@@ -45,7 +45,8 @@ def choose_precision(spec: Spec, inventory: Inventory, model_type: str | None) -
         return "fp16", f"the {weakest.name} has no bf16; the loss is scaled"
     if weakest and lacks_bf16 and spec.precision.startswith("bf16"):
         raise Refusal(
-            f"precision={spec.precision} needs compute capability 8.0, and the {weakest.name} has {weakest.capability[0]}.{weakest.capability[1]}.",
+            f"precision={spec.precision} needs compute capability 8.0, "
+            f"and the {weakest.name} has {weakest.capability[0]}.{weakest.capability[1]}.",
             "torch would emulate it, many times slower.",
             f"Use precision={'fp32' if overflows else 'fp16'}.",
         )
@@ -80,7 +81,8 @@ def _obstacle(strategy: Strategy, offload: Offload, spec: Spec, inventory: Inven
         )
     if strategy == "hsdp" and _hybrid_group(inventory) is None:
         return Refusal(
-            f"strategy=hsdp needs two or more equal groups of two or more devices, which {counted(world, 'device')} here do not make.",
+            "strategy=hsdp needs two or more equal groups of two or more devices, "
+            f"which {counted(world, 'device')} here do not make.",
             "Use strategy=fsdp.",
         )
     if offload == "optimizer" and not stage:
@@ -99,7 +101,8 @@ def _obstacle(strategy: Strategy, offload: Offload, spec: Spec, inventory: Inven
         )
     if offload != "none" and spec.train.optimizer != "adamw":
         return Refusal(
-            f"train.optimizer={spec.train.optimizer} steps on the device, and offload={offload} moves the optimizer off it.",
+            f"train.optimizer={spec.train.optimizer} steps on the device, "
+            f"and offload={offload} moves the optimizer off it.",
             "Use train.optimizer=adamw, or offload=none.",
         )
     if stage and spec.precision == "bf16_pure":

@@ -51,6 +51,10 @@ class MemoryModel:
         return self.workload.facts.trainable
 
     @property
+    def _largest_trained(self) -> int:
+        return max(unit.largest_trained for unit in self.workload.units)
+
+    @property
     def _state_shards(self) -> int:
         return self.layout.world_size if self.layout.zero_stage else self.layout.shard_size
 
@@ -91,11 +95,16 @@ class MemoryModel:
     @cached_property
     def _buffers(self) -> dict[str, float]:
         """Communication buffers in each phase of a step."""
+        buffers: dict[str, float] = {}
         if self.layout.strategy in ("fsdp", "hsdp"):
-            return self._fsdp_buffers()
-        if self.layout.zero_stage:
-            return self._zero_buffers()
-        return {}
+            buffers = self._fsdp_buffers()
+        elif self.layout.zero_stage:
+            buffers = self._zero_buffers()
+        if self.optimizer != "adamw" and self.device_type == "cpu":
+            # bitsandbytes' CPU kernel works on fp32 copies of one tensor's weights, gradient, moments and update.
+            tensor = self._trained if self.layout.zero_stage else self._largest_trained
+            buffers["update"] = buffers.get("update", 0) + 5 * 4 * tensor / self._state_shards
+        return buffers
 
     def _fsdp_buffers(self) -> dict[str, float]:
         root, blocks, shards = self.workload.root, self.workload.blocks, self.layout.shard_size
@@ -108,7 +117,8 @@ class MemoryModel:
         computing = 2 * block + scatter + trained * self._compute
         scattering = block + scatter * (1 + staged + 1 / shards)
         return {
-            "gather": max(whole_root * (2 + staged), 2 * whole_root + block * (1 + staged)),
+            "gather": 2 * whole_root + block * (1 + staged),
+            "forward": whole_root + block * (3 + staged),
             "loss": whole_root + block,
             "blocks": whole_root + root_grads + max(computing, block * (2 + staged) + scatter * (not staged)),
             "scatter": whole_root + root_grads + scattering,
@@ -117,22 +127,21 @@ class MemoryModel:
         }
 
     def _zero_buffers(self) -> dict[str, float]:
-        layout, root, compute = self.layout, self.workload.root, self._compute
-        bucket = bucket_elements(self._trained) * compute
-        largest = max(unit.largest_trained for unit in self.workload.units) * compute
-        share = self._trained / layout.world_size
+        layout, compute, staged = self.layout, self._compute, self.device_type == "cpu"
+        bucket, largest = bucket_elements(self._trained) * compute, self._largest_trained * compute
+        # The bucket and the gradients that wait for it. A tensor that is too large for it is reduced from a copy.
+        reducing = bucket + max(bucket, largest) * (1 + staged / 2)
+        updated = self._trained / layout.world_size
+        updated = min(updated, sub_group_elements()) if layout.zero_stage == 3 else updated
+        flat_gradient = 0 if layout.offload != "none" else updated * (4 + compute * (compute < 4))
         if layout.zero_stage < 3:
-            flat_gradient = 0 if layout.offload != "none" else share * (4 + compute * (compute < 4))
-            return {"loss": bucket, "blocks": bucket + largest, "tail": bucket + largest, "update": flat_gradient}
+            return {"loss": bucket, "blocks": reducing, "tail": reducing, "update": flat_gradient}
         block = max(map(self._gathered, self.workload.blocks), default=0)
-        head = root.largest * compute
-        flat_gradient = 0 if layout.offload != "none" else 4 * min(share, sub_group_elements())
-        return {
-            "loss": bucket + head + block,
-            "blocks": bucket + largest + 3 * block,
-            "tail": bucket + largest + head,
-            "update": bucket + flat_gradient,
-        }
+        head = self.workload.root.largest * compute
+        # Two blocks may be live, and a gather holds its buffer beside the weights that it fills.
+        gathering = max(block * (4 + staged), 2 * head + block)
+        phases = {"forward": gathering, "loss": head + block, "blocks": reducing + 3 * block, "tail": reducing + head}
+        return {phase: bucket + size for phase, size in (phases | {"update": flat_gradient}).items()}
 
     def device(self, trace: Trace, recomputed: int) -> Parts:
         """The parts of the highest phase of loading, the passes and the update."""
@@ -140,6 +149,7 @@ class MemoryModel:
         held = trace.held(recomputed)
         phases = {
             "gather": (0, 0),
+            "forward": (held, 0),
             "loss": (held, trace.loss),
             "blocks": (trace.in_backward(recomputed), 0),
             "scatter": (held - sum(trace.saved[recomputed:][-1:]), 0),
@@ -150,10 +160,16 @@ class MemoryModel:
             {**resident, "activations": activations, "logits": logits, "buffers": buffers.get(phase, 0)}
             for phase, (activations, logits) in phases.items()
         ]
-        # A unit is whole until it is sharded, beside its largest tensor in the stored dtype.
-        unit = max(each.frozen_bytes + each.trained * self._master + each.largest * 4 for each in self.workload.units)
+        # A unit is whole until it is sharded. On a GPU, its largest tensor arrives in the stored dtype first.
+        whole, stored = self.layout.shard_size > 1, 4 * (self.device_type == "cuda")
+        unit = max(
+            whole * (each.frozen_bytes + each.trained * self._master) + stored * each.largest
+            for each in self.workload.units
+        )
         loading = {**dict.fromkeys(steps[0], 0.0), "weights": resident["weights"], "buffers": unit}
         saving = {**steps[-1], "buffers": self._saving}
+        if self.layout.zero_stage in (1, 2):
+            saving["gradients"] = 0
         return _whole(max([*steps, loading, saving], key=lambda parts: sum(parts.values())))
 
     @property
@@ -162,7 +178,7 @@ class MemoryModel:
         if not self.layout.zero_stage:
             return 0
         kept = self.checkpoint_bytes / self.layout.world_size * (self.device_type == "cpu")
-        return kept + 8 * max(unit.largest_trained for unit in self.workload.units)
+        return kept + 8 * self._largest_trained
 
     def host(self, ranks: int, device_bytes: int) -> Parts:
         """One node's RAM. On a CPU, `device_bytes` is part of it."""

@@ -125,7 +125,8 @@ def _check_8bit_partition(spec: Spec, fit: Fit) -> None:
     partition = fit.memory.workload.facts.trainable // fit.layout.world_size
     if spec.train.optimizer != "adamw" and fit.layout.zero_stage in (1, 2) and partition > _LARGEST_8BIT_TENSOR:
         raise Refusal(
-            f"{fit.layout.strategy} hands the optimizer one tensor of {partition:,} elements, more than 8-bit AdamW can index.",
+            f"{fit.layout.strategy} hands the optimizer one tensor of {partition:,} elements, "
+            "more than 8-bit AdamW can index.",
             "Use strategy=fsdp or zero3.",
         )
 

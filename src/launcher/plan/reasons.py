@@ -35,7 +35,9 @@ def explain(spec: Spec, fit: Fit) -> dict[str, str]:
 def warnings_for(spec: Spec, inventory: Inventory, fit: Fit) -> Iterator[str]:
     batch, world = spec.train.global_batch_size, inventory.world_size
     if batch and batch < world:
-        yield f"{world - batch} of {world} ranks are idle in each step. Raise train.global_batch_size to {world} or more."
+        yield (
+            f"{world - batch} of {world} ranks are idle in each step. Raise train.global_batch_size to {world} or more."
+        )
     if inventory.device_type == "cpu" and spec.train.optimizer == "paged_adamw_8bit":
         yield "Paging needs CUDA, so on the CPU paged_adamw_8bit is plain adamw_8bit."
     if inventory.device_type == "cpu" and fit.layout.offload != "none":

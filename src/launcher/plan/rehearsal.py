@@ -64,7 +64,8 @@ def _stand_ins(plan: Plan, folder: Path) -> tuple[dict[str, Any], list[str]]:
     (folder / "data.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
     text = config.get_text_config()
     notes.append(
-        f"The model is a {config.model_type} with {text.num_hidden_layers} layers, {parameters(model.num_parameters())} random "
+        f"The model is a {config.model_type} with {text.num_hidden_layers} layers, "
+        f"{parameters(model.num_parameters())} random "
         "weights and a byte tokenizer, trained on made-up rows."
     )
     if spec.model.adapter or spec.reference:
@@ -88,8 +89,10 @@ def stage(plan: Plan, folder: Path) -> tuple[Spec, list[str]]:
         else _stand_ins(plan, folder)
     )
     notes.append(
-        f"{_STEPS} steps of {_BATCH} examples run on {ranks} CPU process{'es' * (ranks > 1)} instead of {plan.world_size} "
-        f"{plan.device_type.upper()} rank{'s' * (plan.world_size > 1)}: {plan.strategy}, {spec.method}, {plan.precision}, offload {plan.offload}."
+        f"{_STEPS} steps of {_BATCH} examples run on {ranks} CPU process{'es' * (ranks > 1)} instead of "
+        f"{plan.world_size} "
+        f"{plan.device_type.upper()} rank{'s' * (plan.world_size > 1)}: {plan.strategy}, {spec.method}, "
+        f"{plan.precision}, offload {plan.offload}."
     )
     changes |= {
         "output_dir": str(folder / "run"),

@@ -88,7 +88,8 @@ def shortfall(spec: Spec, inventory: Inventory, fit: Fit) -> list[str]:
     )
     if fit.fits_devices:
         return [
-            f"{what} needs {size(sum(fit.host_parts.values()))} of host RAM on a node, which has {size(fit.host_capacity or 0)}.",
+            f"{what} needs {size(sum(fit.host_parts.values()))} of host RAM on a node, "
+            f"which has {size(fit.host_capacity or 0)}.",
             f"That is {_summed(fit.host_parts)}. Out of RAM, the kernel kills whichever process it picks.",
         ]
     parts = {**fit.parts[rank], "headroom": fit.needs[rank] - sum(fit.parts[rank].values())}
@@ -103,7 +104,8 @@ def shortfall(spec: Spec, inventory: Inventory, fit: Fit) -> list[str]:
     largest = fit.trace.largest
     if largest.source and largest.bytes > max(fit.capacities[rank] / 4, parts["weights"]):
         lines += [
-            f"One tensor takes {size(largest.bytes)}: {largest.dtype} of shape {largest.shape}, made at {largest.source}.",
+            f"One tensor takes {size(largest.bytes)}: {largest.dtype} of shape {largest.shape}, "
+            f"made at {largest.source}.",
             "Sharding splits weights, not activations, so more GPUs or other wrapping will not help.",
             "Avoid building it (for a mask: is_causal=True, or attention over blocks), or use smaller examples.",
         ]

@@ -60,9 +60,9 @@ def make_fake(model: nn.Module) -> None:
 
 def traced_format(method: str) -> type[QuantizedLinear] | None:
     """The method's quantised layer, with its kernels replaced by allocations of the same size."""
-    real = FORMATS.get(method)
-    if real is None:
+    if method not in FORMATS:
         return None
+    real = FORMATS[method]
 
     class Traced(QuantizedLinear):
         bits, scale_bytes_per_weight = real.bits, real.scale_bytes_per_weight

@@ -29,7 +29,8 @@ def overview(plan: Plan) -> list[tuple[str, str]]:
     rows = [
         (
             "model",
-            f"{model.name}: {units.parameters(model.parameters)} parameters, {units.parameters(model.trainable)} trained ({method})",
+            f"{model.name}: {units.parameters(model.parameters)} parameters, "
+            f"{units.parameters(model.trainable)} trained ({method})",
         )
     ]
     if spec.needs_reference:
@@ -39,7 +40,8 @@ def overview(plan: Plan) -> list[tuple[str, str]]:
         rows.append(
             (
                 "data",
-                f"{counted(data.examples, 'example')}, {counted(data.tokens, 'token')}; {data.eval_examples:,} to evaluate on",
+                f"{counted(data.examples, 'example')}, {counted(data.tokens, 'token')}; "
+                f"{data.eval_examples:,} to evaluate on",
             )
         )
         rows += [("", note) for note in data.notes]

@@ -53,14 +53,18 @@ class Cause:
             return kind(
                 "one-huge-tensor",
                 meaning,
-                "Avoid building that tensor (is_causal=True for a mask, a chunked loss for logits), or shorten the examples.",
+                "Avoid building that tensor (is_causal=True for a mask, a chunked loss for logits), "
+                "or shorten the examples.",
             )
         if cached > max(tried, 0.1 * total):
             meaning = f"{size(cached)} is reserved but in pieces too small for {size(tried)}. That is fragmentation."
             return kind("fragmentation", meaning, "Export PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True.")
         if not re.search(r"in (forward|backward)\b", traceback) or not held:
             return self
-        meaning = f"{size(held)} of its {size(total)} was already in use by state and activations, and no single tensor is to blame."
+        meaning = (
+            f"{size(held)} of its {size(total)} was already in use by state and activations, "
+            "and no single tensor is to blame."
+        )
         return kind("device-memory", meaning, self.fix)
 
 
@@ -96,7 +100,8 @@ _LESS_HOST_RAM = (
 CAUSES = (
     _cause(
         "device-memory",
-        r"CUDA out of memory|OutOfMemoryError|CUDA error: out of memory|CUBLAS_STATUS_ALLOC_FAILED|Cuda failure 2 |Cuda failure 'out of memory",
+        r"CUDA out of memory|OutOfMemoryError|CUDA error: out of memory|CUBLAS_STATUS_ALLOC_FAILED|Cuda failure 2 "
+        r"|Cuda failure 'out of memory",
         "The GPU ran out of memory.",
         "Use smaller micro-batches or activation checkpointing, shard the model, or train adapters.",
     ),
@@ -116,7 +121,8 @@ CAUSES = (
     ),
     _cause(
         "disk-full",
-        r"No space left on device|Disk quota exceeded|File too large|PytorchStreamWriter failed|unexpected pos \d+ vs \d+",
+        r"No space left on device|Disk quota exceeded|File too large|PytorchStreamWriter failed|unexpected pos "
+        r"\d+ vs \d+",
         "The disk, or the quota on it, is full.",
         "Free space or move the folder, and keep fewer checkpoints.",
     ),
@@ -153,13 +159,15 @@ CAUSES = (
     ),
     _cause(
         "fp16-overflow",
-        r"loss scale already at minimum|Minimum loss scale reached|cannot be converted to type (at|c10)::Half without overflow",
+        r"loss scale already at minimum|Minimum loss scale reached|cannot be converted to type (at|c10)::Half "
+        r"without overflow",
         "Values overflow fp16 whatever the loss scale.",
         "Use bf16, or fp32 on cards without it; or lower the learning rate if it began in mid-run.",
     ),
     _cause(
         "collective-mismatch",
-        r"mismatch between collectives|different collectives|Detected mismatch|op\.preamble\.length|disagreement on list length"
+        r"mismatch between collectives|different collectives|Detected mismatch|op\.preamble\.length|disagreement "
+        r"on list length"
         r"|DDP expects same model across all ranks",
         "Ranks are in different collectives: one skipped a batch, a branch or a save that the others ran.",
         "Give every rank equally many batches, and call saves and evaluation on all ranks.",
@@ -182,12 +190,14 @@ CAUSES = (
         "collective-timeout",
         r"Watchdog caught collective operation timeout|Timed out waiting \d+ms for (recv|send)",
         "A collective timed out, because some rank never joined it.",
-        "Look for a rank that was slower, stuck or already dead; do long work such as tokenising before the ranks start.",
+        "Look for a rank that was slower, stuck or already dead; do long work such as tokenising before the "
+        "ranks start.",
         is_consequence=True,
     ),
     _cause(
         "peer-gone",
-        r"Connection (closed|reset) by peer|remote process exited|ncclRemoteError|Broken pipe|Failed to recv, got 0 bytes"
+        r"Connection (closed|reset) by peer|remote process exited|ncclRemoteError|Broken pipe|Failed to recv, "
+        r"got 0 bytes"
         r"|NCCL communicator was aborted|Read error \[",
         "Another rank went away.",
         "Read that rank's log.",
@@ -199,7 +209,8 @@ CAUSES = (
 KILLED = _cause(
     "host-memory",
     r"exitcode\s*: -9\b|Signal 9 \(SIGKILL\)|(?i:return code = -9)|^Killed$|\d+ Killed ",
-    "A rank was killed by SIGKILL with no error of its own. That is nearly always host RAM running out, not GPU memory.",
+    "A rank was killed by SIGKILL with no error of its own. That is nearly always host RAM running out, "
+    "not GPU memory.",
     _LESS_HOST_RAM,
 )
 

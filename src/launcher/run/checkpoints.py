@@ -109,7 +109,7 @@ def newest_complete(folder: RunFolder) -> Checkpoint | None:
 
 def choose(folder: RunFolder, which: str) -> tuple[Checkpoint, list[str]]:
     """The whole checkpoint for `last`, `best` or a step, and notes on damaged ones that were passed over."""
-    found, notes = list_checkpoints(folder), []
+    found, notes = list_checkpoints(folder), list[str]()
     if which == "best":
         newest = newest_complete(folder)
         best = newest and newest.manifest().counters.best_step

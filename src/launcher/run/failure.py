@@ -14,11 +14,15 @@ from launcher.run.records import Record, read_records
 
 TRIAL = "the trial step"
 _OUR_FIXES = {
-    "device-memory": "Resume with a smaller memory.micro_batch_tokens, memory.activation_checkpointing=true or strategy=fsdp.",
+    "device-memory": (
+        "Resume with a smaller memory.micro_batch_tokens, memory.activation_checkpointing=true or strategy=fsdp."
+    ),
     "state-too-large": "Resume with strategy=fsdp, offload=optimizer or more devices.",
     "fragmentation": "Resume with a smaller memory.micro_batch_tokens.",
     "host-memory": "Give the job more RAM, or resume with offload=none or fewer devices on each node.",
-    "disk-full": "Free some space, or move the run folder; checkpoint.keep=1 needs less. Earlier checkpoints are whole.",
+    "disk-full": (
+        "Free some space, or move the run folder; checkpoint.keep=1 needs less. Earlier checkpoints are whole."
+    ),
 }
 _LOG_TAIL = 2**16
 
@@ -107,7 +111,9 @@ def _from_silence(folder: RunFolder, record: Record, others: list[Record], start
         failure.details = [
             "The kernel killed it because host RAM ran out. This is not GPU memory."
             if certain
-            else "Unless someone killed it, that is the kernel ending a process because host RAM ran out (see `dmesg`).",
+            else (
+                "Unless someone killed it, that is the kernel ending a process because host RAM ran out (see `dmesg`)."
+            ),
             _OUR_FIXES["host-memory"],
         ]
     else:

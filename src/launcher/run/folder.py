@@ -34,7 +34,7 @@ class Status(BaseModel):
 
 class RunFolder:
     def __init__(self, path: Path) -> None:
-        self.path = Path(os.path.abspath(path))  # noqa: PTH100 (drops `..` but keeps links)
+        self.path = Path(os.path.abspath(path))  # drops `..` but keeps links
         self.plan_file = self.path / "plan.json"
         self.metrics_file = self.path / "metrics.jsonl"
         self.events_file = self.path / "events.jsonl"

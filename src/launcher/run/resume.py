@@ -34,7 +34,8 @@ def check_overrides(old: Spec, new: Spec, allow_changes: bool) -> list[str]:
         changed = [name for name in changed if name != "train.optimizer"]
     if fixed := [name for name in changed if name in _FIXED]:
         raise Refusal(
-            f"{fixed[0]} cannot change in mid-run: the checkpoint's weights and optimizer state are for {old.get(fixed[0])}.",
+            f"{fixed[0]} cannot change in mid-run: the checkpoint's weights and optimizer state are for "
+            f"{old.get(fixed[0])}.",
             "Start a new run from this one's result, with model.adapter or model.name.",
         )
     told = [f"{name} from {old.get(name)} to {new.get(name)}" if name in all_keys() else name for name in changed]
@@ -62,7 +63,8 @@ def check_checkpoint(plan: Plan, manifest: Manifest, fingerprint: str, allow_cha
     layout = optimizer_layout(plan.spec.train.optimizer, plan.strategy, plan.world_size)
     if layout != manifest.optimizer_layout:
         raise Refusal(
-            f"the optimizer state of {plan.spec.train.optimizer} is {manifest.optimizer_layout}, and cannot become {layout}.",
+            f"the optimizer state of {plan.spec.train.optimizer} is {manifest.optimizer_layout}, "
+            f"and cannot become {layout}.",
             "It is quantised in blocks that follow the shards, and resetting it would change the result.",
             "Resume with the same strategy and number of devices, or start a new run from `launch export`.",
         )

@@ -93,7 +93,8 @@ class RollCall:
     def _verdict(self, present: list[str], blind: list[str]) -> str:
         if blind:
             return (
-                f"{', '.join(blind)} cannot see a file that {self.host} wrote in {self.folder.path}, so the folder is not shared.\n"
+                f"{', '.join(blind)} cannot see a file that {self.host} wrote in {self.folder.path}, "
+                "so the folder is not shared.\n"
                 "  Every rank writes its part of a checkpoint there. Put hardware.runs_dir on a shared file system."
             )
         if len(present) == self.plan.nodes:
@@ -104,13 +105,15 @@ class RollCall:
         )
         return (
             f"{missing} did not check in within {duration(self.patience)}; these did: {', '.join(present)}.\n"
-            f"  Each node must run torchrun.sh and reach {self.head}, ports {self.port - 1} and {self.port}. See hardware.start_timeout."
+            f"  Each node must run torchrun.sh and reach {self.head}, ports {self.port - 1} and {self.port}. "
+            "See hardware.start_timeout."
         )
 
     def _check_in(self) -> int:
         if not _until(lambda: _reaches(self.head, self.port), self.deadline):
             raise Refusal(
-                f"{self.host} could not reach the head node at {self.head}, port {self.port}, within {duration(self.patience)}.",
+                f"{self.host} could not reach the head node at {self.head}, port {self.port}, "
+                f"within {duration(self.patience)}.",
                 "Check that torchrun.sh runs there, the address, any firewall, and hardware.network_interface.",
             )
         from torch.distributed import TCPStore

@@ -31,7 +31,10 @@ def describe_extension(old: Train, new: Train, step: int, old_steps: int, new_st
     if new.schedule == "constant":
         return f"{told} The learning rate is constant, at {rate:.3g}."
     if new.decay_steps:
-        return f"{told} The {new.schedule} schedule still ends at step {new.decay_steps:,}; the next step's rate is {rate:.3g}."
+        return (
+            f"{told} The {new.schedule} schedule still ends at step {new.decay_steps:,}; "
+            f"the next step's rate is {rate:.3g}."
+        )
     return (
         f"{told} The {new.schedule} schedule is stretched to the new end, so the learning rate goes from "
         f"{learning_rate(old, step, old_steps):.3g} in step {step:,} to {rate:.3g} in the next."

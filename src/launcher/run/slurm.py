@@ -31,7 +31,8 @@ def _sbatch(script: Path, *options: str) -> subprocess.CompletedProcess[str]:
         raise Refusal(
             "Slurm rejects the job:",
             *done.stderr.strip().splitlines(),
-            "Check hardware.slurm.* (partition, account, time, cpus_per_device, memory_gib) and the counts against `sinfo`.",
+            "Check hardware.slurm.* (partition, account, time, cpus_per_device, "
+            "memory_gib) and the counts against `sinfo`.",
         )
     return done
 

@@ -1,6 +1,7 @@
 """How a run is doing, from its folder."""
 
 import json
+from typing import Any
 
 from pydantic import BaseModel
 
@@ -58,7 +59,7 @@ def summarise(folder: RunFolder) -> Summary:
     pace = Pace(steps or 0)
     for line in lines:
         pace.add(line)
-    evaluated = next((line for line in reversed(lines) if "eval_loss" in line), {})
+    evaluated: dict[str, Any] = next((line for line in reversed(lines) if "eval_loss" in line), {})
     return Summary(
         path=str(folder.path),
         state=state,

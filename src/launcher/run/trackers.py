@@ -77,7 +77,7 @@ def main(run: str, after: str) -> None:
             )
             return None
 
-    for name in plan.spec.trackers:
+    for name in map(str, plan.spec.trackers):
         if tracker := guarded(name, _start, name, folder, plan):
             trackers[name] = tracker
     while not ending:

@@ -34,14 +34,14 @@ def _defaults(spec: Spec) -> dict[str, Any]:
 
 
 def _absolute(path: str) -> str:
-    return os.path.abspath(os.path.expanduser(path))  # noqa: PTH100, PTH111 (drops `..` but keeps links)
+    return os.path.abspath(os.path.expanduser(path))  # drops `..` but keeps links
 
 
 def _absolute_if_local(path: str | None) -> str | None:
     if path is None or path in BUILT_IN_TEMPLATES or "{{" in path or "{%" in path:
         return path
     try:
-        exists = Path(path).exists() or next(glob.iglob(path, recursive=True), None) is not None  # noqa: PTH207
+        exists = Path(path).exists() or next(glob.iglob(path, recursive=True), None) is not None
     except (OSError, ValueError):
         return path
     return _absolute(path) if exists or path.startswith(("/", "./", "../", "~")) else path

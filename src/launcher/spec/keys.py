@@ -67,6 +67,8 @@ class Key:
             value = () if is_null else _items(raw) if isinstance(raw, str) else raw
         elif is_null:
             value = None
+        if isinstance(value, str) and value.lower() in self.choices:
+            value = value.lower()
         try:
             return TypeAdapter(self.annotation).validate_python(_plain(value))
         except ValidationError:

@@ -128,7 +128,7 @@ def beside(recipe: Path, key: str, value: Any) -> Any:
     if key not in FILE_KEYS or not isinstance(value, str):
         return value
     name, colon, attribute = value.rpartition(":") if key == "task.target" else (value, "", "")
-    return f"{recipe.parent / name}{colon}{attribute}" if os.path.isfile(recipe.parent / name) else value  # noqa: PTH113
+    return f"{recipe.parent / name}{colon}{attribute}" if os.path.isfile(recipe.parent / name) else value
 
 
 def file_layer(kind: Kind, path: Path) -> Layer:

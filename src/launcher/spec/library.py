@@ -37,9 +37,9 @@ def find(kind: Kind, name: str, parent: Path | None = None) -> Path:
             return files[name]
     path = (parent.parent if parent else Path()) / Path(name).expanduser()
     for file in (path, path / f"{kind}.yaml"):
-        if os.path.isfile(file):  # noqa: PTH113 (a name too long for a file is no error)
+        if os.path.isfile(file):
             return file.resolve()
-    if name and os.path.isdir(path) and (inside := sorted(map(str, path.glob("*.yaml")))):  # noqa: PTH112
+    if name and os.path.isdir(path) and (inside := sorted(map(str, path.glob("*.yaml")))):
         raise Refusal(f"{path} is a folder without a {kind}.yaml.", f"Choose from: {', '.join(inside)}.")
     names = sorted(available(kind))
     close = difflib.get_close_matches(Path(name).stem, names, n=1)

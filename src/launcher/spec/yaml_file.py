@@ -1,5 +1,6 @@
 """YAML read without YAML's guesses: `12:00:00` and `no` stay text until a key's type says what they are."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -31,7 +32,8 @@ def read_mapping(path: Path) -> dict[str, Entry]:
         raise Refusal(f"cannot read {path}: {first_line(error)}.") from None
     if len(text) > LARGEST_FILE:
         raise Refusal(f"{path} is over {LARGEST_FILE // 1024} KiB, too large for a recipe or hardware file.")
-    return parse_mapping(text, path)
+    # Text copied from a web page has no-break spaces where YAML needs plain ones.
+    return parse_mapping(re.sub("(?m)(^|:)[ \u00a0]+", lambda match: match[0].replace("\u00a0", " "), text), path)
 
 
 def parse_mapping(text: str, path: Path) -> dict[str, Entry]:
@@ -55,7 +57,8 @@ def parse_mapping(text: str, path: Path) -> dict[str, Entry]:
 def read_text(text: str, where: str) -> Any:
     """A YAML value typed on the command line."""
     try:
-        return bare(_Converter(where).convert(yaml.compose(text, Loader=yaml.BaseLoader)))
+        root = yaml.compose(text, Loader=yaml.BaseLoader)
+        return root and bare(_Converter(where).convert(root))
     except (yaml.YAMLError, RecursionError):
         raise Refusal(f"{where}: {text!r} is not valid YAML or JSON.") from None
 

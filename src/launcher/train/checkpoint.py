@@ -101,7 +101,8 @@ class Checkpointer:
             checkpoints.remove_unfinished(self.folder)
             for checkpoint, damage in damaged:
                 self.note(
-                    f"Checkpoint {checkpoint.path.name} is damaged: {damage}. It is now {checkpoints.set_aside(checkpoint).name}."
+                    f"Checkpoint {checkpoint.path.name} is damaged: {damage}. "
+                    f"It is now {checkpoints.set_aside(checkpoint).name}."
                 )
         return whole
 

@@ -28,7 +28,8 @@ class Group:
         self.local_rank = int(os.environ.setdefault("LOCAL_RANK", "0"))
         if self.local_rank != self.mine.local_rank:
             raise RunError(
-                f"rank {self.rank} is number {self.local_rank} on its node, and the plan has it at {self.mine.local_rank}."
+                f"rank {self.rank} is number {self.local_rank} on its node, "
+                f"and the plan has it at {self.mine.local_rank}."
             )
         self.device = Device(plan, self.mine)
         if not dist.is_initialized():

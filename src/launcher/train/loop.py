@@ -87,14 +87,15 @@ class Loop:
         return {name: total * weight for name, total in zip(names, totals, strict=True)}, norm
 
     def trial(self) -> None:
-        """Steps that change nothing: the first makes the optimizer's state, the second reaches the run's peak memory."""
+        """Steps that change nothing: the first makes the optimizer's state, the second reaches peak memory."""
         self.watchdog.enter(TRIAL, patience=SLOW_PHASES)
         most = self.spec.train.global_batch_size or len(self.order.sizes)
         fullest = self.dealers["train"].worst_case(
             self.group.rank, math.ceil(most * self.group.mine.share) + (self.group.size > 1)
         )
         buffers = [(buffer, buffer.clone()) for buffer in self.strategy.objective.buffers()]
-        for step in ([[]], [[], fullest[:most]]):
+        steps: list[list[list[int]]] = [[[]], [[], fullest[:most]]]
+        for step in steps:
             totals, norm = self._train_on([self._collate("train", indices) for indices in step], 0.0, 0.0)
             self._check_finite(totals["loss"], norm, "before any training")
         for buffer, before in buffers:
@@ -159,7 +160,9 @@ class Loop:
         spec, total, per_epoch = self.spec, self.order.total_steps, self.order.steps_per_epoch
         before = self.evaluate() if len(self.evaluated) and counters.step == 0 else {}
         if before:
-            self.reporter.note(f"Evaluation loss before training: {before['eval_loss']:.4f}", **before)
+            self.reporter.note(
+                f"Evaluation loss before training: {before['eval_loss']:.4f}", eval_loss=before["eval_loss"]
+            )
         evaluated_at = saved_at = time.monotonic()
         while counters.step < total:
             line = self._step(counters)

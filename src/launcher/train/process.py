@@ -42,7 +42,8 @@ def _check_process_count(plan: Plan) -> None:
     if started != plan.world_size:
         raise Refusal(
             f"{started} processes were started, and the plan is for {plan.world_size}.",
-            "Start the run with its own torchrun.sh or accelerate.yaml, or plan again with `launch resume RUN hardware=…`.",
+            "Start the run with its own torchrun.sh or accelerate.yaml, "
+            "or plan again with `launch resume RUN hardware=…`.",
         )
 
 

@@ -71,7 +71,10 @@ def _mismatch(strategy: Strategy, census: Census, entries: list[dict[str, Any]])
                 f"{who} holds {entry['parameter_bytes']:,} bytes of parameters, and its shard is {census.most_bytes:,}"
             )
         if entry["optimizer_elements"] > trainable / state_shards + padding:
-            return f"{who} updates {entry['optimizer_elements']:,} of {trainable:,} weights, more than 1/{state_shards} of them"
+            return (
+                f"{who} updates {entry['optimizer_elements']:,} of {trainable:,} weights, "
+                f"more than 1/{state_shards} of them"
+            )
         if entry["weights_checksum"] != entries[0]["weights_checksum"]:
             return (
                 f"{who} built other weights than rank 0, so the model is not made from the seed and shared files alone"

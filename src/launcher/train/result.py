@@ -27,8 +27,8 @@ def save_own_model(folder: RunFolder, plan: Plan, checkpoint: Path, target: Path
     round_as_trained(model, spec.method, DTYPES[plan.precision])
     for name, layer in list(model.named_modules()) if spec.method != "full" else ():
         if hasattr(layer, "lora_A"):
-            layer.float().merge(safe_merge=True)  # type: ignore[operator]
-            model.set_submodule(name, layer.get_base_layer())  # type: ignore[operator]
+            layer.float().merge(safe_merge=True)
+            model.set_submodule(name, layer.get_base_layer())
     save_model(model, str(target / "model.safetensors"), metadata={"format": "pt"})
     saved = load_file(target / "model.safetensors")
     check_equal(target, saved, {name: value for name, value in model.state_dict().items() if name in saved})

@@ -14,4 +14,5 @@ def make_strategy(plan: Plan, group: Group, folder: RunFolder) -> Strategy:
         from launcher.train.strategies.zero import Zero  # importing DeepSpeed takes seconds
 
         return Zero(plan, group, folder)
-    return {"single": Single, "ddp": Ddp, "fsdp": Fsdp, "hsdp": Fsdp}[plan.strategy](plan, group, folder)
+    native: dict[str, type[Strategy]] = {"single": Single, "ddp": Ddp, "fsdp": Fsdp, "hsdp": Fsdp}
+    return native[plan.strategy](plan, group, folder)

@@ -144,7 +144,7 @@ class Zero(Strategy):
         return {} if self.train.optimizer == "adamw" else quantized_state(self.optimizer, f"8bit.{self.group.rank}")
 
     def state(self) -> dict[str, Tensor]:
-        """ZeRO's flat partitions cut across parameters. Each is gathered in turn, and kept by the least burdened rank."""
+        """ZeRO's flat partitions cut across parameters. Each is gathered, and kept by the least burdened rank."""
         state, burdens = self._quantized_state(), [0] * self.group.size
         for name, parameter in self.parameters.items():
             for kind in self._kinds:

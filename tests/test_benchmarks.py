@@ -1,0 +1,96 @@
+"""Small parts of the benchmarks: what they check beyond speed, and that they still run."""
+
+import random
+import sys
+
+import pytest
+import torch
+from test_fast_path import sequences
+from torch._dynamo.testing import CompileCounter
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from benchmarks import kills, memory_measured
+from launcher.models.blocks import find_blocks
+from launcher.tasks.language_model import LanguageModel, collate
+
+from support import reference, tiny
+from support.commands import ROOT, execute, metrics, run_together, write_only
+
+pytestmark = pytest.mark.slow
+
+
+def test_a_few_seeded_kills(tmp_path):
+    assert kills.survive("fsdp", 3, random.Random(0), tmp_path).total() >= 2
+
+
+def test_predicted_peaks_are_close_to_measured_ones(tmp_path):
+    settings = [
+        *(("weights", f"method=full strategy={each}") for each in ("ddp", "fsdp", "zero2", "zero3")),
+        ("activations", "method=qlora strategy=ddp"),
+        ("activations", "method=lora memory.activation_checkpointing=true strategy=fsdp"),
+    ]
+    for _, setting, predicted, measured in memory_measured.compare(settings, tmp_path):
+        assert memory_measured.LOWEST <= predicted / measured - 1 <= memory_measured.HIGHEST, setting
+
+
+def test_gpu_check_in_its_cpu_mode(tmp_path):
+    execute(
+        sys.executable, "-m", "benchmarks.gpu_check", "--device", "cpu", "--report", tmp_path / "report.md", cwd=ROOT
+    )
+    report = (tmp_path / "report.md").read_text()
+    assert report.count(": passed") == 3
+    assert "skipped" not in report
+
+
+def test_sft_and_dpo_losses_equal_trls(world, tmp_path):
+    from datasets import Dataset
+    from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
+
+    rows = world.rows[: reference.BATCH]
+    common = [*world.basics, f"data.limit={len(rows)}", "eval.size=0", "method=full", "train.steps=1", "hardware=cpu"]
+    other = tiny.save_model(tmp_path / "other", seed=1)
+    write_only(*common, "output_dir=sft")
+    write_only(*common, "objective=dpo", f"reference={other}", "output_dir=dpo")
+    run_together([tmp_path / "sft", tmp_path / "dpo"])
+
+    settings = {
+        "output_dir": "trl",
+        "use_cpu": True,
+        "bf16": False,
+        "max_steps": 1,
+        "report_to": "none",
+        "save_strategy": "no",
+    }
+    settings |= {"per_device_train_batch_size": len(rows), "gradient_checkpointing": False}
+    tokenizer, load = AutoTokenizer.from_pretrained(world.model), AutoModelForCausalLM.from_pretrained
+    pairs = [{"prompt": row["prompt"] + "\n", "completion": row["response"]} for row in rows]
+    sft = SFTTrainer(
+        load(world.model), SFTConfig(**settings), train_dataset=Dataset.from_list(pairs), processing_class=tokenizer
+    )
+    assert metrics("sft")[0]["loss"] == pytest.approx(sft.train().training_loss, abs=1e-4)
+    triples = [{"prompt": row["prompt"] + "\n", "chosen": row["chosen"], "rejected": row["rejected"]} for row in rows]
+    dpo = DPOTrainer(
+        load(world.model),
+        load(other),
+        DPOConfig(**settings),
+        train_dataset=Dataset.from_list(triples),
+        processing_class=tokenizer,
+    )
+    assert metrics("dpo")[0]["loss"] == pytest.approx(dpo.train().training_loss, abs=1e-4)
+
+
+def test_compiled_blocks_are_not_compiled_again_for_each_length():
+    torch.manual_seed(0)
+    model, counter = LanguageModel(AutoModelForCausalLM.from_config(tiny.config()), None, True, True), CompileCounter()
+    batches = [
+        collate(sequences(lengths, [1] * len(lengths)), packed=True) for lengths in ([9, 14], [21], [5, 6, 30], [77, 3])
+    ]
+    expected = [model.next_token_loss(batch, 0)["loss"] for batch in batches]
+    for block in find_blocks(model).values():
+        block.forward = torch.compile(block.forward, dynamic=True, backend=counter)
+    counts = []
+    for batch, loss in zip(batches, expected, strict=True):
+        torch.testing.assert_close(model.next_token_loss(batch, 0)["loss"], loss)
+        counts.append(counter.frame_count)
+    assert counts == [counts[0]] * 4
+    assert counts[0] > 0
