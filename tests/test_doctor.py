@@ -1,7 +1,6 @@
 """`launch doctor` on other people's launch files and logs."""
 
 import json
-import os
 import sys
 import tracemalloc
 from pathlib import Path
@@ -191,7 +190,8 @@ def test_files_judged_together(files, expected):
 
 def test_nothing_is_executed_and_what_is_unknown_is_said():
     findings = examined(
-        r_sh="touch ran\ntorchrun --nproc-per-node $(touch ran; echo 2) t.py\naccelerate launch --config_file gone.yaml t.py",
+        r_sh="touch ran\ntorchrun --nproc-per-node $(touch ran; echo 2) t.py\n"
+        "accelerate launch --config_file gone.yaml t.py",
         t_py="open('ran', 'w')",
     )
     assert not Path("ran").exists()
@@ -351,5 +351,5 @@ def test_this_machine(monkeypatch, tmp_path):
     assert {"torch", "bitsandbytes", "deepspeed", "compiler", "shared-memory", "host-memory", "disk", "hub"} <= {
         each["id"] for each in findings
     }
-    assert ("E:torch" in faults(findings)) == (not os.path.exists("/dev/nvidiactl"))
+    assert ("E:torch" in faults(findings)) == (not Path("/dev/nvidiactl").exists())
     assert "Tesla T4, 15.0 GiB free, compute capability 7.5 (no bf16)" in json.dumps(findings)

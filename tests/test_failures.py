@@ -5,13 +5,16 @@ import socket
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
+from launcher.errors import RunError
 from launcher.run.checkpoints import list_checkpoints
 from launcher.run.failure import diagnose
 from launcher.run.folder import RunFolder
 from launcher.run.records import Record, write_record
+from launcher.train.group import Group
 
 from support.commands import LAUNCH, call, execute, launch, metrics, read_json, write_only
 
@@ -142,3 +145,12 @@ def test_disk_that_fills_in_a_save_leaves_the_last_checkpoint_whole(faulty, tmp_
     assert "The disk, or the quota on it, is full" in told
     assert "Continue from step 2" in told
     assert [(each.step, each.damage()) for each in list_checkpoints(RunFolder(Path("run")))] == [(2, None)]
+
+
+def test_a_wrong_all_reduce_is_caught(monkeypatch):
+    group = SimpleNamespace(rank=0, size=2, device=SimpleNamespace(torch="cpu"))
+    monkeypatch.setattr("torch.distributed.all_reduce", lambda values: values.add_(2))
+    assert Group.test_all_reduce(group) > 0
+    monkeypatch.setattr("torch.distributed.all_reduce", lambda values: values[:-1].add_(2))
+    with pytest.raises(RunError, match="NCCL_P2P_DISABLE"):
+        Group.test_all_reduce(group)

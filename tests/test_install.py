@@ -85,7 +85,7 @@ def test_a_terminal_gets_a_progress_bar(faulty):
     )
     os.close(theirs)
     shown = b""
-    with open(ours, "rb", buffering=0) as terminal, pytest.raises(OSError, match="Input/output error"):
+    with open(ours, "rb", buffering=0) as terminal, pytest.raises(OSError, match="Input/output error"):  # noqa: PTH123
         while True:
             shown += terminal.read(4096)
     assert process.wait() == 0

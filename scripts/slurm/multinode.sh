@@ -28,7 +28,8 @@ on_each_node=(srun --nodes="$SLURM_JOB_NUM_NODES" --ntasks="$SLURM_JOB_NUM_NODES
   --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" --kill-on-bad-exit=1)
 
 # Before the time limit or preemption: the workers see this file, finish their step, save and exit.
-run='' requeue=''
+run=''
+requeue=''
 ask_to_stop() { [[ -z $run ]] || touch "$run/.control/attempt/stop"; }
 trap 'requeue=1; ask_to_stop' USR1
 trap ask_to_stop TERM

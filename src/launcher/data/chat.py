@@ -92,4 +92,4 @@ class Renderer:
         prompt = self.prompt(before, tools)
         if text.startswith(prompt):
             return len(prompt)
-        return max(earliest, len(os.path.commonprefix([prompt, text])))
+        return max(earliest, len(os.path.commonprefix([prompt, text])))  # noqa: RUF071

@@ -141,7 +141,7 @@ def check_script(job: Job) -> Iterator[Finding]:
     for line in job.script.syntax_errors[:1]:
         yield Finding(
             "not-worked-out",
-            "warning",
+            "note",
             str(job.path),
             line,
             "This could not be parsed as shell, so some checks were skipped.",

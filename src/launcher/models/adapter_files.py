@@ -33,7 +33,7 @@ def adapter_settings(name: str) -> dict[str, Any]:
     try:
         config = json.loads((folder / "adapter_config.json").read_text(encoding="utf-8"))
         with safe_open(folder / "adapter_model.safetensors", "pt") as file:
-            layers = [key.removeprefix(_PREFIX).partition(".lora_A")[0] for key in file.keys() if ".lora_A" in key]
+            layers = [key.removeprefix(_PREFIX).partition(".lora_A")[0] for key in file.keys() if ".lora_A" in key]  # noqa: SIM118
     except (OSError, ValueError, SafetensorError) as error:
         raise Refusal(f"cannot read the adapter in {folder}: {first_line(error)}") from None
     odd = [key for key in _UNSUPPORTED if config.get(key)] + ["bias"] * (config.get("bias", "none") != "none")
@@ -60,7 +60,7 @@ def load_adapter(model: nn.Module, name: str, slots: list[str]) -> None:
     parameters = dict(model.named_parameters(remove_duplicate=False))
     filled: set[int] = set()
     with safe_open(_folder(name) / "adapter_model.safetensors", "pt") as file:
-        for key in file.keys():
+        for key in file.keys():  # noqa: SIM118
             value = file.get_tensor(key)
             match = re.fullmatch(r"(.*\.lora_(?:A|B|magnitude_vector))(?:\.weight)?", own := key.removeprefix(_PREFIX))
             for target in [f"{match[1]}.{slot}.weight" for slot in slots] if match else [own]:

@@ -74,7 +74,8 @@ class MemoryModel:
         working = self._compute if stage else self._master
         weights = (sum(unit.frozen_bytes for unit in units) + trained * working) / layout.shard_size
         gradients = trained * working / (1 if stage == 1 else shards)
-        optimizer = (self._moments + 4 * trained * bool(stage)) / shards
+        shares_masters = stage == 3 and working == 4 and layout.offload == "none"  # fp32 shards are their own masters
+        optimizer = (self._moments + 4 * trained * (stage > 0 and not shares_masters)) / shards
         offloaded = 0.0
         if layout.offload != "none":
             offloaded, optimizer = optimizer + 4 * trained * bool(stage) / shards, 0
@@ -82,6 +83,8 @@ class MemoryModel:
                 offloaded, gradients = offloaded + gradients, 0
             if stage in (1, 2):
                 offloaded += trained * working / shards  # where new weights wait to be copied back
+                optimizer = self._largest_trained * working  # gradients cross through a buffer on each side
+                offloaded += optimizer
         if layout.offload == "all":
             offloaded, weights = offloaded + weights, 0
         weights += sum(unit.unsharded_bytes for unit in units)
@@ -135,6 +138,7 @@ class MemoryModel:
         updated = min(updated, sub_group_elements()) if layout.zero_stage == 3 else updated
         flat_gradient = 0 if layout.offload != "none" else updated * (4 + compute * (compute < 4))
         if layout.zero_stage < 3:
+            reducing += updated * compute * (layout.offload == "none")  # a pass's gradients, before they are added up
             return {"loss": bucket, "blocks": reducing, "tail": reducing, "update": flat_gradient}
         block = max(map(self._gathered, self.workload.blocks), default=0)
         head = self.workload.root.largest * compute
@@ -178,7 +182,7 @@ class MemoryModel:
         if not self.layout.zero_stage:
             return 0
         kept = self.checkpoint_bytes / self.layout.world_size * (self.device_type == "cpu")
-        return kept + 8 * self._largest_trained
+        return kept + 4 * self._largest_trained * (3 if self.layout.zero_stage == 3 else 2)
 
     def host(self, ranks: int, device_bytes: int) -> Parts:
         """One node's RAM. On a CPU, `device_bytes` is part of it."""

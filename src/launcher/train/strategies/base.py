@@ -42,7 +42,7 @@ class Strategy(ABC):
         self.objective = objective
         self.shapes = {name: each.shape for name, each in objective.model.named_parameters() if each.requires_grad}
 
-    def shard(self, block: nn.Module) -> None:
+    def shard(self, block: nn.Module) -> None:  # noqa: B027
         """Called for each block as soon as it is on the device."""
 
     @abstractmethod
@@ -62,7 +62,7 @@ class Strategy(ABC):
             sums: dict[str, Tensor] = self.module(batch)
         return sums
 
-    def end_evaluation(self) -> None:
+    def end_evaluation(self) -> None:  # noqa: B027
         """Let go of what forward passes without a backward pass left gathered."""
 
     def trainable(self) -> dict[str, nn.Parameter]:

@@ -1,0 +1,46 @@
+"""The docs name only tests, keys, findings and pages that exist."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from launcher.spec.keys import all_keys, keys_under
+
+from support.commands import ROOT, plan
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def sources(pattern):
+    return "".join(path.read_text(encoding="utf-8") for path in ROOT.glob(pattern))
+
+
+def test_each_failure_mode_has_a_test_that_exists():
+    rows = [line for line in sources("docs/failure-modes.md").splitlines() if re.match(r"\| (?!failure|---)", line)]
+    tests = set(re.findall(r"def (test_\w+)", sources("tests/test_*.py")))
+    assert len(rows) > 40
+    assert [row for row in rows if row.split("`")[-2] not in tests] == []
+
+
+def test_the_doctors_ids_are_all_documented():
+    documented = set(re.findall(r"`([a-z0-9]+(?:-[a-z0-9]+)*)`", sources("docs/doctor.md")))
+    code = sources("src/launcher/doctor/[!m]*.py") + sources("src/launcher/run/causes.py")
+    ids = set(re.findall(r"\b(?:[fF]inding|_cause|kind)\(\s*\"([\w-]+)\"", code))
+    assert len(ids) > 60
+    assert ids - documented == set()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_and_keys(page):
+    text = page.read_text(encoding="utf-8")
+    assert [link for link in re.findall(r"\]\(([\w/.-]+)", text) if not (page.parent / link).exists()] == []
+    named = re.findall(r"`((?:train|data|eval|memory|lora|checkpoint|speed|hardware)\.[a-z_.]+)[`=]", text)
+    files = {"train.py", "memory.json", "checkpoint.json"}
+    assert [key for key in named if key not in all_keys() and not keys_under(key) and key not in files] == []
+
+
+def test_the_guides_task_plans():
+    Path("task.py").write_text(sources("docs/own-task.md").split("```python")[1].split("```")[0])
+    planned = plan("task.target=task.py:Regression", "task.args.width=128", "hardware=2cpu", "strategy=fsdp")
+    assert (planned["model"]["blocks"], planned["warnings"]) == (4, [])
