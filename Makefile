@@ -6,7 +6,9 @@ DEMO := runs/demo-$(shell date +%Y%m%d-%H%M%S)
 
 .PHONY: install demo test quick lint docs gpu-check
 
+# Also fetches the quickstart's model, for offline compute nodes and for the tests, which are offline too.
 install: $(READY)
+	-$(BIN)/launch prepare recipe=quickstart
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
@@ -20,9 +22,7 @@ demo: $(READY)
 	@$(BIN)/launch sample $(DEMO) --compare --max-tokens 40 \
 		"Good morning, could I have two large mochas to go?" "One small chai for here."
 
-# The tests themselves are offline. Those that need the real model are skipped if it cannot be fetched.
-test: $(READY)
-	-$(BIN)/launch prepare recipe=quickstart
+test: install
 	$(BIN)/pytest -n 2 --dist loadfile
 
 quick: $(READY)

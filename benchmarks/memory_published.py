@@ -9,6 +9,7 @@ import statistics
 from pathlib import Path
 
 from benchmarks.common import markdown, plan
+from launcher.plan.memory import FRAGMENTATION
 from launcher.units import GIB
 
 STRATEGIES = {"single": "single", "fsdp1_full_shard": "fsdp", "fsdp1_no_shard": "ddp"}
@@ -17,7 +18,7 @@ STRATEGIES = {"single": "single", "fsdp1_full_shard": "fsdp", "fsdp1_no_shard": 
 def left_out(row: dict[str, str]) -> str | None:
     if row["strategy"] not in STRATEGIES or row["offload"] != "none":
         return f"no key for {row['strategy']} with offload {row['offload']}"
-    if "baseline-peft-bnb" in row["notes"] and row["strategy"] == "single":
+    if "upcasts" in row["notes"]:
         return "upcasts the unquantised weights and activations to fp32, which no key does"
     return None
 
@@ -56,7 +57,8 @@ def main() -> int:
         if reason := left_out(row):
             table.append((row["id"], published, "", f"left out: {reason}"))
             continue
-        ours = predicted(row, folder / "models")
+        # What torch has reserved is tensors plus fragmentation, which a plan counts as headroom.
+        ours = predicted(row, folder / "models") * (1 + FRAGMENTATION * (row["peak_kind"] == "reserved"))
         errors.append(ours / float(row["peak_gib"]) - 1)
         table.append((row["id"], published, f"{ours:.2f}", f"{errors[-1]:+.1%}"))
     median = statistics.median(map(abs, errors))

@@ -340,3 +340,48 @@ def test_a_token_whose_embedding_is_zero_is_refused(world, tmp_path):
     AutoTokenizer.from_pretrained(world.model).save_pretrained(tmp_path / "model")
     assert "</s>, which" in refused(*world.basics, "model.name=model")
     write_only(*world.basics, "model.name=model", "method=full")
+
+
+def test_a_template_that_moves_or_drops_the_system_prompt(chat, shown, world):
+    """As Mistral's does: it goes before the last user turn, and only while that is the last message."""
+    template = (
+        "{% for m in messages[1:] %}{% if m.role == 'user' %}[I]{{ messages[0].content if WHEN }}{{ m.content }}[/I]"
+        "{% else %}{{ m.content }}</s>{% endif %}{% endfor %}"
+    )
+    dropping = f"model.chat_template={template.replace('WHEN', 'loop.last')}"
+    assert "leaves out message 1 (system)" in refused("data", *world.basics, f"data.path={chat}", dropping)
+    assert shown(chat, f"model.chat_template={template.replace('WHEN', 'loop.revindex <= 2')}") == [
+        "[I]Hi[/I]⟦Hello</s>⟧[I]Be brief.Bye[/I]⟦See you</s>⟧"
+    ]
+
+
+@pytest.mark.parametrize("said", ["", "Wait."])
+def test_tool_calls_under_a_template_that_rewrites_earlier_turns(said, shown, world):
+    """As Qwen 3's does: only the last assistant turn gets a block for reasoning."""
+    template = (
+        "{% for m in messages %}[{{ m.role }}]{{ '(hm)' if loop.last and m.role == 'assistant' }}{{ m.content }}"
+        "{{ '<pad>call' if m.tool_calls }}</s>{% endfor %}{{ '[assistant]' if add_generation_prompt }}"
+    )
+    turns = [
+        {"role": role, "content": text}
+        for role, text in (("user", "Q"), ("assistant", said), ("tool", "R"), ("assistant", "A"))
+    ]
+    turns[1]["tool_calls"] = [{"name": "f"}]
+    assert shown(save("tools.jsonl", lines([{"messages": turns}])), f"model.chat_template={template}") == [
+        f"[user]Q</s>[assistant]⟦{said}<pad>call</s>⟧[tool]R</s>[assistant]⟦(hm)A</s>⟧"
+    ]
+    for tools in (["search"], "search"):
+        path = save("odd.jsonl", lines([{"messages": turns, "tools": tools}]))
+        assert "odd.jsonl, line 1" in refused(
+            "data", *world.basics, f"data.path={path}", f"model.chat_template={template}"
+        )
+
+
+def test_todays_date_does_not_reach_the_tokens(shown):
+    template = "model.chat_template={{ strftime_now('%Y') }}{% for m in messages %}|{{ m.content }}{% endfor %}"
+    assert shown(save("one.csv", "prompt,response\na,b"), template) == ["2025|a⟦|b</s>⟧"]
+
+
+def test_a_folders_test_file_is_never_trained_on(shown):
+    save("folder/data.jsonl", lines(ROWS[:3])), save("folder/test.jsonl", lines(ROWS[3:]))
+    assert shown("folder") == TRAINED[:3]

@@ -26,11 +26,17 @@ CASES = {
     f"method=lora_int8 precision={HALF} strategy={PLAIN}": 0.1,
 }
 QUANTISED = [f"method=qlora precision=fp32 {layout}" for layout in LAYOUTS]
+# Gathering in 16 bits must not touch the packed bytes.
+GATHERED = [f"method={method} precision={HALF} strategy=" for method in ("qlora", "lora_int8")]
+SHARDED = "fsdp" if RANKS > 1 else "fsdp offload=all"
 
 
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory, world):
-    folders = {setting: tmp_path_factory.mktemp("gpu") for setting in (*CASES, *QUANTISED)}
+    folders = {
+        setting: tmp_path_factory.mktemp("gpu")
+        for setting in (*CASES, *QUANTISED, *(each + layout for each in GATHERED for layout in (PLAIN, SHARDED)))
+    }
     for setting, folder in folders.items():
         hardware = [f"hardware.device_type={DEVICE}", f"hardware.devices_per_node={RANKS}", "speed.tf32=false"]
         write_only(*world.arguments, *hardware, *setting.split(), f"output_dir={folder}")
@@ -51,3 +57,8 @@ def test_matches_plain_pytorch(setting, runs, world):
 @pytest.mark.parametrize("setting", QUANTISED[1:])
 def test_qlora_is_the_same_on_every_layout(setting, runs):
     assert curve(runs[setting]) == pytest.approx(curve(runs[QUANTISED[0]]), abs=1e-4)
+
+
+@pytest.mark.parametrize("setting", GATHERED)
+def test_fsdp_gathers_quantised_weights_unharmed(setting, runs):
+    assert curve(runs[setting + SHARDED], "loss")[0] == pytest.approx(curve(runs[setting + PLAIN], "loss")[0], abs=1e-4)

@@ -25,6 +25,11 @@ SHORT = [
 ]
 
 
+@pytest.fixture(autouse=True)
+def no_other_copy(monkeypatch):
+    monkeypatch.delenv("PYTHONPATH", raising=False)
+
+
 def install(route, tmp_path):
     """Into a venv of its own, which borrows only the dependencies."""
     source, pip = tmp_path / "source", [sys.executable, "-m", "pip"]

@@ -160,3 +160,9 @@ def test_every_shipped_recipe_rehearses(recipe):
     assert "step 3/3" in output
     assert "random weights" in output
     assert "It cannot show GPU memory" in output
+
+
+def test_an_older_torch_shards_quantised_weights_with_zero3(monkeypatch):
+    monkeypatch.setattr("launcher.plan.layout.fsdp_shards_bytes", lambda: False)
+    assert plan("recipe=qlora_llama70b", "hardware=8gpu")["strategy"] == "zero3"
+    assert "upgrade torch" in refused("plan", "recipe=qlora_llama70b", "hardware=8gpu", "strategy=fsdp")

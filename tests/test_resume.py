@@ -3,6 +3,7 @@
 import json
 import shutil
 import signal
+import sys
 from pathlib import Path
 
 import psutil
@@ -11,10 +12,13 @@ import torch
 from safetensors.torch import load_file
 from torch.distributed.checkpoint import FileSystemReader
 
+from launcher.run.folder import RunFolder
+
 from support import reference, tiny
 from support.commands import (
     call,
     curve,
+    execute,
     launch,
     metrics,
     read_json,
@@ -226,3 +230,43 @@ def test_second_ctrl_c_stops_at_once(faulty, tmp_path):
     assert process.wait(timeout=30) == 130
     assert all_gone(workers)
     assert "Stopped at once" in process.stdout.read()
+
+
+def test_a_result_without_checkpoints_is_never_trained_over(pairs, tmp_path):
+    run = Path(shutil.copytree(pairs / "single", tmp_path / "run", ignore=shutil.ignore_patterns("checkpoints")))
+    assert "would start again from step 1" in refused("resume", run, "train.steps=9")
+    assert "would start again from step 1" in execute(sys.executable, "-m", "launcher.train", run, expect=2).err
+
+
+def test_moved_data_keeps_its_settings_and_a_changed_base_is_noticed(world, tmp_path):
+    model, run = Path(shutil.copytree(world.model, tmp_path / "model")), tmp_path / "run"
+    settings = [
+        "data.split=train[:8]",
+        "train.epochs=1",
+        "train.global_batch_size=2",
+        "train.warmup=50%",
+        "eval.size=0",
+    ]
+    call("plan", *world.basics, f"model.name={model}", *settings, "hardware=cpu", "--out", run)
+    run_together([run])
+    moved = shutil.copy(world.folder / "train.jsonl", tmp_path / "moved.jsonl")
+    call("resume", run, f"data.path={moved}", "train.epochs=3", "--no-start")
+    spec = read_json(run / "plan.json")["spec"]
+    assert (spec["data"]["split"], spec["train"]["warmup"]) == ("train[:8]", "2steps")
+    assert "stopped" in call("status", run).out
+    tiny.save_model(model, seed=1)
+    assert "the weights of model.name have changed" in refused("resume", run)
+    assert "have changed since these adapters" in refused("export", run)
+
+
+def test_default_learning_rate_follows_a_method_changed_before_any_checkpoint(world):
+    write_only(*world.basics, "method=full", "output_dir=run")
+    write_only("resume", "run", "method=lora")
+    assert read_json("run/plan.json")["spec"]["train"]["lr"] == 2e-4
+
+
+def test_a_copy_of_a_folder_does_not_own_its_job(faulty):
+    call("plan", *faulty, "--out", "run")
+    RunFolder(Path("run")).set_status(state="queued", job="7")
+    assert RunFolder(Path(shutil.copytree("run", "copy"))).status().job is None
+    assert RunFolder(Path("run").rename("moved")).status().job == "7"

@@ -37,7 +37,10 @@ trap ask_to_stop TERM
 # The plan is made once, from what each node reports.
 nodes=$("${on_each_node[@]}" "${job[@]}" survey)
 planned=$("${job[@]}" begin "${what[@]}" <<<"$nodes")
-{ read -r run; read -r head; read -r port; } <<<"$planned"
+mapfile -t answers <<<"$planned"
+run=${answers[0]}
+head=${answers[1]}
+port=${answers[2]}
 
 next=again
 while [[ $next == again ]]; do

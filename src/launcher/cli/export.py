@@ -4,15 +4,15 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from launcher.cli.screen import say
+from launcher.cli.trained import add_checkpoint_option, chosen_checkpoint
 from launcher.errors import Refusal, RunError, first_line
 from launcher.files import building_folder
-from launcher.run import checkpoints
 from launcher.run.folder import RunFolder
 
 
 def add_options(parser: ArgumentParser) -> None:
     parser.add_argument("run", help="the run folder")
-    parser.add_argument("--checkpoint", default="last", metavar="WHICH", help="last, best, or a step (last)")
+    add_checkpoint_option(parser)
     parser.add_argument("--out", type=Path, metavar="DIR", help="where to write it (RUN/exports/step-N)")
     parser.add_argument("--dtype", choices=["fp32", "bf16", "fp16"], help="of the weights (the run's precision)")
 
@@ -20,14 +20,12 @@ def add_options(parser: ArgumentParser) -> None:
 def run(options: Namespace) -> None:
     folder = RunFolder.existing(options.run)
     plan = folder.plan()
-    checkpoint, notes = checkpoints.choose(folder, options.checkpoint)
+    checkpoint = chosen_checkpoint(folder, options.checkpoint)
     target = (options.out or folder.path / "exports" / checkpoint.path.name).expanduser().absolute()
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise Refusal(f"{target} exists already.", "Remove it, or choose another place with --out.")
     if plan.spec.task.target and options.dtype:
         raise Refusal("--dtype is for language models; a task's own model is written as it was built.")
-    for note in notes:
-        say(note, "yellow")
     from launcher.models.place import DTYPES
     from launcher.train.language_result import LanguageResult
     from launcher.train.result import save_own_model

@@ -16,6 +16,7 @@ from launcher.cli.screen import say
 from launcher.cli.steps import prepared_plan
 from launcher.errors import Refusal
 from launcher.hardware.allocation import allocation_inventory, head_address, read_surveys, survey_this_node
+from launcher.hardware.cards import recognise
 from launcher.hardware.inventory import Inventory
 from launcher.plan.layout import check_early
 from launcher.plan.schema import Plan
@@ -51,6 +52,8 @@ def _as_allocated(spec: Spec, inventory: Inventory) -> Spec:
     site, counts = spec.hardware.slurm, {node.ranks for node in inventory.nodes}
     changes: dict[str, Any] = {"hardware.nodes": len(inventory.nodes), "hardware.device_type": inventory.device_type}
     changes["hardware.devices_per_node"] = counts.pop() if len(counts) == 1 else "auto"
+    if len(known := {recognise(card.name) for card in inventory.cards}) == 1 and None not in known:
+        changes["hardware.gpu_model"] = tuple(known)
     for name in ("partition", "account", "qos"):
         changes[f"hardware.slurm.{name}"] = os.environ.get(f"SLURM_JOB_{name.upper()}") or getattr(site, name)
     if shutil.which("squeue") and (limit := slurm.job_field(_job(), "%l")) and limit[0].isdigit():
@@ -102,10 +105,8 @@ def _folder_and_spec(options: Namespace) -> tuple[RunFolder, Spec]:
     if options.run:
         folder = RunFolder.existing(options.run)
         return folder, folder.plan().spec
-    named = any(word.startswith(("recipe=", "task.target=")) for word in options.overrides) or {
-        "model.name",
-        "data.path",
-    } <= {word.partition("=")[0] for word in options.overrides}
+    given = {word.partition("=")[0] for word in options.overrides}
+    named = bool({"recipe", "task.target"} & given) or {"model.name", "data.path"} <= given
     arguments = ["hardware=slurm", *["recipe=quickstart"] * (not named), *options.overrides]
     spec = compose(arguments)
     folder = RunFolder(Path(spec.output_dir or Path(spec.hardware.runs_dir, f"{label(arguments)}-job{_job()}")))
@@ -130,7 +131,7 @@ def _begin(options: Namespace) -> list[object]:
     with folder.claim("launcher", "workers"):
         write_plan(folder, plan, with_job_script=not (folder.path / "job.sbatch").exists())
         folder.begin_attempt()
-        folder.set_status(state="starting", job=_job(), **counts)
+        folder.set_status(state="starting", job=_job(), after=None, **counts)
     show_plan(plan)
     say(f"\nRun folder: {folder.path}")
     return [folder.path, head, surveys[0].port]

@@ -25,9 +25,9 @@ def plan_only(spec: Spec, inventory: Inventory | None = None) -> Plan:
     from launcher.plan.planner import make_plan
 
     if not spec.task.target:
-        from launcher.plan.inputs import settle_adapters
+        from launcher.plan.inputs import pin_revision, settle_adapters
 
-        spec = settle_adapters(spec)
+        spec = settle_adapters(pin_revision(spec, fetch=False))
     return make_plan(spec, inventory)
 
 

@@ -4,7 +4,6 @@ import os
 import shlex
 import sys
 from argparse import ArgumentParser, Namespace
-from typing import Any
 
 from launcher.cli.main import DONE
 from launcher.cli.plan_view import show_plan
@@ -13,7 +12,6 @@ from launcher.cli.steps import inventory_here, prepared_plan
 from launcher.cli.submit import cluster_inventory, predecessor, send
 from launcher.cli.watch import watch
 from launcher.errors import Refusal
-from launcher.hardware.cards import recognise
 from launcher.hardware.inventory import Inventory, take_inventory
 from launcher.plan.schema import Plan
 from launcher.render.scripts import quote
@@ -21,10 +19,10 @@ from launcher.run import slurm
 from launcher.run.checkpoints import newest_complete
 from launcher.run.create import changed_task_files, check_disk, with_saved_task, write_plan
 from launcher.run.folder import RunFolder
-from launcher.run.resume import check_checkpoint, check_overrides, resumed_spec
+from launcher.run.resume import check_checkpoint, check_overrides, refuse_to_overwrite, resumed_spec
 from launcher.run.schedule import describe_extension
 from launcher.spec.compose import compose
-from launcher.spec.schema import Slurm, Spec
+from launcher.spec.schema import Spec
 
 
 def add_options(parser: ArgumentParser) -> None:
@@ -32,7 +30,6 @@ def add_options(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--allow-changes", action="store_true", help="go on although overrides or changed data alter the result"
     )
-
     parser.add_argument("--no-start", action="store_true", help="only write the files anew, as for nodes without Slurm")
 
 
@@ -48,12 +45,13 @@ def _spec_to_go_on_with(folder: RunFolder, old: Plan, options: Namespace) -> tup
         else:
             notes.append(f"{changed[0]} has changed or gone, so the copy in {folder.task_source} is used.")
             spec = with_saved_task(folder, spec)
-    return resumed_spec(old, spec, saved.step if saved else 0), notes
+    return resumed_spec(old.spec, spec, folder.status().steps if saved else None), notes
 
 
 def plan_to_go_on(
     folder: RunFolder, old: Plan, spec: Spec, inventory: Inventory, allow_changes: bool
 ) -> tuple[Plan, list[str]]:
+    from launcher.tasks.own import load_task
     from launcher.train.task import make_task
 
     saved = newest_complete(folder)
@@ -73,8 +71,9 @@ def plan_to_go_on(
     check_disk(plan, folder.path)
     if saved is None or plan.data is None:
         return plan, []
+    task = load_task(plan.spec) if plan.spec.task.target else make_task(folder, plan)
     allowed = allow_changes or saved.step <= old.changes_allowed_at
-    changes = check_checkpoint(plan, saved.manifest(), make_task(folder, plan).fingerprint(), allowed)
+    changes = check_checkpoint(plan, saved.manifest(), task.fingerprint(), allowed)
     notes = [f"Going on although {change}." for change in changes]
     if plan.data.steps < saved.step:
         raise Refusal(
@@ -93,11 +92,12 @@ def run(options: Namespace) -> int:
     if status.state == "finished" and folder.model.is_dir() and spec.train == old.spec.train:
         say(f"{folder.path} has finished its {status.steps} steps. To train on, give a larger train.steps.")
         return DONE
+    refuse_to_overwrite(folder)
     if job_state := slurm.job_state(status.job):
         raise Refusal(f"{folder.path} has job {status.job} in the queue: {job_state}.", "`launch stop` ends it.")
     new_hardware = any(argument.startswith("hardware=") for argument in options.overrides)
     in_a_job = "SLURM_JOB_ID" in os.environ
-    submits = spec.hardware.is_cluster if new_hardware else bool(status.job or old.spec.hardware.slurm != Slurm())
+    submits = spec.hardware.is_cluster if new_hardware else bool(status.job or old.spec.hardware.is_cluster)
     submits = submits and not in_a_job and not options.no_start
     with folder.claim("launcher"):
         with folder.claim("workers"):
@@ -108,7 +108,9 @@ def run(options: Namespace) -> int:
         )
         show_plan(plan)
         say("")
-        write_plan(folder, plan, with_job_script=submits and not _keeps_job_script(folder, old, spec))
+        has_job_script = submits or (folder.path / "job.sbatch").exists()
+        write_plan(folder, plan, with_job_script=has_job_script and not _keeps_job_script(folder, old, spec))
+        folder.set_status(state="stopped")  # whatever it was, it now has steps to go
         for note in notes + more:
             say(note, "yellow")
             folder.record_event("note", note)
@@ -127,14 +129,9 @@ def run(options: Namespace) -> int:
 def _inventory(old: Plan, spec: Spec, submits: bool, only_writes: bool) -> Inventory:
     if not submits:
         return take_inventory(spec.hardware, to_run_here=False) if only_writes else inventory_here(spec)
-    changes: dict[str, Any] = {}
-    if spec.hardware == old.spec.hardware and old.hosts:  # as the last job found its nodes
-        known = recognise(old.ranks[0].device)
-        changes = {
-            "hardware.devices_per_node": min(old.ranks_per_node),
-            "hardware.gpu_model": (known,) if known else (),
-        }
-    return cluster_inventory(spec.replace(changes))
+    if spec.hardware.devices_per_node == old.spec.hardware.devices_per_node == "auto":  # as after uneven nodes
+        spec = spec.replace({"hardware.devices_per_node": min(old.ranks_per_node)})
+    return cluster_inventory(spec)
 
 
 def _keeps_job_script(folder: RunFolder, old: Plan, spec: Spec) -> bool:

@@ -3,8 +3,8 @@
 from argparse import ArgumentParser, Namespace
 
 from launcher.cli.screen import say
+from launcher.cli.trained import add_checkpoint_option, chosen_checkpoint
 from launcher.errors import Refusal
-from launcher.run import checkpoints
 from launcher.run.folder import RunFolder
 
 
@@ -12,7 +12,7 @@ def add_options(parser: ArgumentParser) -> None:
     parser.add_argument("run", help="the run folder")
     parser.add_argument("prompts", nargs="+", metavar="PROMPT")
     parser.add_argument("--compare", action="store_true", help="show the base model's answer too")
-    parser.add_argument("--checkpoint", default="last", metavar="WHICH", help="last, best, or a step (last)")
+    add_checkpoint_option(parser)
     parser.add_argument("--max-tokens", type=int, default=128, metavar="N", help="longest answer (128)")
     parser.add_argument("--temperature", type=float, default=0.0, help="0 always takes the likeliest token (0)")
 
@@ -24,9 +24,7 @@ def run(options: Namespace) -> None:
         raise Refusal(f"{plan.spec.task.target} is not a language model that this command can prompt.")
     if options.max_tokens < 1 or not 0 <= options.temperature < float("inf") or not all(options.prompts):
         raise Refusal("prompts cannot be empty, --max-tokens must be 1 or more, and --temperature 0 or more.")
-    checkpoint, notes = checkpoints.choose(folder, options.checkpoint)
-    for note in notes:
-        say(note, "yellow")
+    checkpoint = chosen_checkpoint(folder, options.checkpoint)
     from launcher.train.generate import answers
 
     versions = {"before": None, "after": checkpoint.path} if options.compare else {"": checkpoint.path}

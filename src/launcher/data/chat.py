@@ -1,13 +1,15 @@
 """A dialogue as the model will see it, and which characters of it the assistant wrote."""
 
-import os
-import re
+from datetime import datetime
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from jinja2 import TemplateError
 
 from launcher.data.formats import Dialogue, Message
 from launcher.errors import Refusal, first_line
+
+_FIXED_DATE = datetime(2025, 1, 1)
 
 
 class Rendered(NamedTuple):
@@ -20,11 +22,11 @@ class Renderer:
 
     def __init__(self, tokenizer: Any, template_args: dict[str, Any]) -> None:
         self.tokenizer = tokenizer
-        self.template_args = template_args
+        # Some templates print today's date, which would change the tokens from one day to the next.
+        self.template_args = {"strftime_now": _FIXED_DATE.strftime} | template_args
         self.eos: str = tokenizer.eos_token
         added = sorted({self.eos, *tokenizer.get_added_vocab()}, key=len, reverse=True)
         self.markers = tuple(token for token in added if token.strip())
-        self.end_of_turn = re.compile(r"\s*(" + "|".join(map(re.escape, self.markers)) + ")")
 
     def prompt(self, messages: list[Message], tools: Any = None) -> str:
         """The text that the next assistant turn continues."""
@@ -43,7 +45,7 @@ class Renderer:
             return self._without_template(dialogue, where)
         try:
             return self._with_template(dialogue, where)
-        except (TemplateError, TypeError) as error:
+        except (TemplateError, TypeError, ValueError) as error:
             raise Refusal(
                 f"{where}: the chat template rejects this dialogue: {first_line(error)}",
                 "Mend the row, or choose another template with model.chat_template.",
@@ -66,30 +68,60 @@ class Renderer:
         if not text.endswith(self.markers):
             text += self.eos  # or the model would never learn to stop
         trained: list[tuple[int, int]] = []
+        heard = 0  # how far the messages before this one reach
         for index, message in enumerate(messages):
-            if message["role"] != "assistant" or index < max(dialogue.first_trained, 1):
-                continue
-            start = self._turn_start(text, messages[:index], tools, trained[-1][1] if trained else 0)
             said = message["content"].strip()
-            through = text if index == len(messages) - 1 else self._apply(messages[: index + 1], tools).rstrip()
-            if text.startswith(through) and start < len(through) and said[-20:] in through[start:]:
-                trained.append((start, len(through)))
-                continue
-            # Some templates write a turn differently once it is no longer the last, dropping its reasoning, say.
-            said = said.rpartition("</think>")[2].strip()
-            found = text.find(said, start) if said else -1
-            if found < 0:
-                raise Refusal(
-                    f"{where}: the chat template drops or rewrites message {index + 1}, "
-                    "so its tokens cannot be marked.",
-                    "Choose another with model.chat_template, or train on every token with data.train_on=all.",
-                )
-            ending = self.end_of_turn.match(text, found + len(said))
-            trained.append((found, ending.end() if ending else found + len(said)))
+            if message["role"] in ("system", "user") and said[:30] not in text and said[-30:] not in text:
+                raise _unmarkable(where, f"leaves out message {index + 1} ({message['role']})")
+            if message["role"] == "assistant" and index >= max(dialogue.first_trained, 1):
+                start = self._turn_start(text, messages[:index], tools, heard)
+                heard = self._turn_end(text, dialogue, index, start, where)
+                trained.append((start, heard))
+            elif message["role"] != "system" and said and (found := text.find(said, heard)) >= 0:
+                heard = found + len(said)
         return Rendered(text, trained)
 
-    def _turn_start(self, text: str, before: list[Message], tools: Any, earliest: int) -> int:
+    def _turn_start(self, text: str, before: list[Message], tools: Any, heard: int) -> int:
         prompt = self.prompt(before, tools)
         if text.startswith(prompt):
             return len(prompt)
-        return max(earliest, len(os.path.commonprefix([prompt, text])))  # noqa: RUF071
+        # Earlier turns are written differently now, so match only what follows the last of them.
+        said = before[-1]["content"].strip()
+        if said and text[:heard].endswith(said):
+            return heard + _shared_length(prompt.rpartition(said)[2], text[heard:])
+        return max(heard, _shared_length(prompt, text))
+
+    def _turn_end(self, text: str, dialogue: Dialogue, index: int, start: int, where: str) -> int:
+        messages, said = dialogue.messages, dialogue.messages[index]["content"].strip()
+        through = text if index == len(messages) - 1 else self._apply(messages[: index + 1], dialogue.tools).rstrip()
+        if text.startswith(through) and start < len(through) and said[-20:] in through[start:]:
+            return len(through)
+        # Some templates write a turn differently once it is no longer the last, dropping its reasoning, say.
+        said = said.rpartition("</think>")[2].strip()
+        if (found := text.find(said, start)) < 0:
+            raise _unmarkable(where, f"rewrites message {index + 1}")
+        closing = text.find(self._end_of_turn, found + len(said))
+        # Between a turn's text and its end there can be only tool calls.
+        if closing >= 0 and (messages[index].get("tool_calls") or not text[found + len(said) : closing].strip()):
+            return closing + len(self._end_of_turn)
+        return found + len(said)
+
+    @cached_property
+    def _end_of_turn(self) -> str:
+        sample = self._apply([{"role": "user", "content": "a"}, {"role": "assistant", "content": "§"}], None)
+        return next(
+            (marker for marker in self.markers if sample.rpartition("§")[2].lstrip().startswith(marker)), self.eos
+        )
+
+
+def _shared_length(first: str, second: str) -> int:
+    return next(
+        (at for at, (a, b) in enumerate(zip(first, second, strict=False)) if a != b), min(len(first), len(second))
+    )
+
+
+def _unmarkable(where: str, what: str) -> Refusal:
+    return Refusal(
+        f"{where}: the chat template {what}, so the model would not be trained on this dialogue as it stands.",
+        "Choose another with model.chat_template, or change the row: a system prompt can go in the user's turn.",
+    )

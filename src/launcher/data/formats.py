@@ -147,7 +147,11 @@ class Format:
         if system.strip() and messages[0]["role"] != "system":
             messages, first_trained = [{"role": "system", "content": system}, *messages], first_trained + 1
         tools = self._value(row, "tools", False)
-        return Dialogue(messages, (_json_list(tools) if isinstance(tools, str) else tools) or None, first_trained)
+        if isinstance(tools, str):
+            tools = tools.strip() and _json_list(tools)
+            if tools is None:
+                raise Refusal(f"{row.where}: {self.fields['tools']!r} must be a JSON list of tool schemas.")
+        return Dialogue(messages, tools or None, first_trained)
 
     def _messages(self, row: Row, part: str, role_of_text: str | None) -> list[Message]:
         value, field = self._value(row, part), self.fields[part]

@@ -99,7 +99,7 @@ def _find_files(name: str, split: str) -> list[Path]:
 
 
 def _folder_files(folder: Path, split: str) -> list[Path]:
-    """All of a folder's data files; or, if some are named for splits, those named for this one."""
+    """A folder's data files of one split. Those that are named for none are training data."""
     splits: dict[Path, str | None] = {}
     for file in sorted(folder.rglob("*")):
         inner = file.relative_to(folder)
@@ -109,9 +109,12 @@ def _folder_files(folder: Path, split: str) -> list[Path]:
             splits[file] = named[1] if named else None
     if not splits:
         raise Refusal(f"{folder} holds no data files.", f"These kinds are read: {', '.join(sorted(_KINDS))}.")
-    files = [file for file, name in splits.items() if (name or "train") == split or "train" not in splits.values()]
-    if not files or (split != "train" and "train" not in splits.values()):
-        raise Refusal(f"{folder} has no files named for both `train` and the split {split!r}.")
+    files = [file for file, name in splits.items() if (name or "train") == split]
+    if not files:
+        named = ", ".join(sorted({name or "train" for name in splits.values()}))
+        raise Refusal(
+            f"{folder} has no files for the split {split!r}, only for {named}.", "Choose one with data.split."
+        )
     return files
 
 

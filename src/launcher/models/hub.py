@@ -1,5 +1,6 @@
 """Finding a model's files: in a local folder, the hub's cache, or on the hub."""
 
+import hashlib
 import re
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from huggingface_hub import errors as hub_errors
 from launcher.errors import Refusal, first_line
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.py"]
+_SAMPLES = 64
 _WEIGHTS = (r"(adapter_)?model([-.].*)?\.safetensors", r"pytorch_model(-.*)?\.bin")
 
 
@@ -109,3 +111,15 @@ def _weight_files(name: str, revision: str | None) -> list[str]:
     files = [sibling.rfilename for sibling in HfApi().model_info(name, revision=revision).siblings or []]
     choices = ([file for file in files if re.fullmatch(pattern, file)] for pattern in _WEIGHTS)
     return next(filter(None, choices), [])
+
+
+def weights_fingerprint(name: str, revision: str | None, marker: str = "config.json") -> str:
+    """From a few samples of each weight file: enough to tell a retrained model from the one that was there."""
+    digest = hashlib.sha256()
+    for path in sorted(snapshot(name, revision, weights=True, marker=marker).iterdir()):
+        if any(re.fullmatch(pattern, path.name) for pattern in _WEIGHTS):
+            with path.open("rb") as file:
+                for part in range(_SAMPLES):
+                    file.seek(path.stat().st_size * part // _SAMPLES)
+                    digest.update(file.read(2**14))
+    return digest.hexdigest()

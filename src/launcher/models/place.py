@@ -17,6 +17,7 @@ class Placement:
     frozen_dtype: torch.dtype
     trained_dtype: torch.dtype
     quantized: type[QuantizedLinear] | None
+    packs_bytes: bool = False
 
     def apply(
         self, model: nn.Module, blocks: list[nn.Module], then: Callable[[nn.Module, list[nn.Parameter]], None]
@@ -25,7 +26,7 @@ class Placement:
         placed: set[nn.Module] = set()
         for unit in (*blocks, model):
             if self.quantized and unit is not model:
-                quantize_block(unit, self.quantized, self.frozen_dtype, self.device)
+                quantize_block(unit, self.quantized, self.frozen_dtype, self.device, self.packs_bytes)
             modules = [module for module in unit.modules() if module not in placed]
             placed.update(modules)
             owned = {id(parameter): parameter for module in modules for parameter in module.parameters(recurse=False)}

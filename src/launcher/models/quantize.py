@@ -1,9 +1,11 @@
 """Frozen linear layers in NF4 or int8, on bitsandbytes' kernels.
 
 bitsandbytes' own modules keep a reference to the whole weight from forward to backward, which undoes sharding.
-These look the weight up each time, and store it in a float parameter that any strategy can shard.
+These look the weight up each time, and keep it in one flat parameter. ZeRO needs that to have the dtype of the
+rest. FSDP needs bytes, because its 16-bit copies on CUDA rewrite whatever looks like a NaN.
 """
 
+import logging
 import math
 from typing import Any
 
@@ -31,14 +33,14 @@ class QuantizedLinear(nn.Module):
     bits: int
     scale_bytes_per_weight: float
 
-    def __init__(self, weight: Tensor, bias: nn.Parameter | None) -> None:
+    def __init__(self, weight: Tensor, bias: nn.Parameter | None, as_bytes: bool = False) -> None:
         super().__init__()
         self.out_features, self.in_features = weight.shape
         self.compute_dtype = weight.dtype
         self.packed_bytes = math.ceil(weight.numel() * self.bits / 8)
         data = self.quantize(weight).view(torch.uint8).flatten()
         data = functional.pad(data, (0, -self.packed_bytes % weight.element_size()))
-        self.packed = nn.Parameter(data.view(weight.dtype), requires_grad=False)
+        self.packed = nn.Parameter(data if as_bytes else data.view(weight.dtype), requires_grad=False)
         self.bias = bias
 
     def quantize(self, weight: Tensor) -> Tensor:
@@ -84,6 +86,8 @@ class Int8Linear(QuantizedLinear):
     def quantize(self, weight: Tensor) -> Tensor:
         from bitsandbytes.functional import int8_vectorwise_quant
 
+        # On CUDA it would warn of a cast to fp16 in every product.
+        logging.getLogger("bitsandbytes.autograd._functions").setLevel(logging.ERROR)
         data, self.row_scales, _ = int8_vectorwise_quant(weight.to(torch.float16))
         return data
 
@@ -99,7 +103,7 @@ class Int8Linear(QuantizedLinear):
 
         state = bitsandbytes.MatmulLtState(CB=self._matrix(), SCB=self.row_scales)
         state.has_fp16_weights, state.threshold = False, _OUTLIER_THRESHOLD
-        rows = bitsandbytes.matmul(inputs.reshape(-1, self.in_features), state.CB, state=state)
+        rows = bitsandbytes.matmul(inputs.reshape(-1, self.in_features).contiguous(), state.CB, state=state)
         return rows.to(inputs.dtype).view(*inputs.shape[:-1], self.out_features)
 
 
@@ -130,9 +134,11 @@ def round_as_trained(model: nn.Module, method: str, dtype: torch.dtype) -> None:
             layer.weight.data = (rounded.T if is_transposed(layer) else rounded).contiguous()
 
 
-def quantize_block(block: nn.Module, kind: type[QuantizedLinear], dtype: torch.dtype, device: torch.device) -> None:
+def quantize_block(
+    block: nn.Module, kind: type[QuantizedLinear], dtype: torch.dtype, device: torch.device, as_bytes: bool
+) -> None:
     for name, layer, matrix in _frozen_layers(block):
-        block.set_submodule(name, kind(matrix.to(device, dtype).contiguous(), layer.bias))
+        block.set_submodule(name, kind(matrix.to(device, dtype).contiguous(), layer.bias, as_bytes))
         if is_transposed(layer):
             for holder in block.get_submodule(name.rpartition(".")[0]).modules():
                 if hasattr(holder, "fan_in_fan_out") and name.endswith("base_layer"):

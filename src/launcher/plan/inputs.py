@@ -41,10 +41,14 @@ def settle_adapters(spec: Spec) -> Spec:
     return spec
 
 
-def pin_revision(spec: Spec) -> Spec:
+def pin_revision(spec: Spec, fetch: bool = True) -> Spec:
+    """Without `fetch`, only if the cache knows the commit."""
     name = spec.model.name
     if not name or hub.is_local(name):
         return spec
+    if not fetch:
+        cached = hub.cached_file(name, spec.model.revision, "config.json")
+        return spec.replace({"model.revision": cached.parent.name}) if cached else spec
     return spec.replace({"model.revision": hub.snapshot(name, spec.model.revision, weights=False).name})
 
 
@@ -60,7 +64,10 @@ def cached_data(data: DataFacts | None, spec: Spec) -> tuple[DataFacts, Corpus] 
 
 def find_corpus(plan: Plan) -> Corpus:
     """Where the launcher has not tokenised, one rank does; the others wait on a file lock, not a collective."""
-    return (cached_data(plan.data, plan.spec) or prepare_data(plan.spec))[1]
+    corpus = (cached_data(plan.data, plan.spec) or prepare_data(plan.spec))[1]
+    if plan.data is None:
+        fetch_and_check(plan.spec, corpus)
+    return corpus
 
 
 def fetch_and_check(spec: Spec, corpus: Corpus) -> None:

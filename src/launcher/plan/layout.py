@@ -2,6 +2,7 @@
 
 import importlib.util
 from dataclasses import dataclass
+from importlib import metadata
 
 from launcher.errors import Refusal
 from launcher.hardware.inventory import Inventory
@@ -58,6 +59,10 @@ def choose_precision(spec: Spec, inventory: Inventory, model_type: str | None) -
     return spec.precision, "as asked"
 
 
+def fsdp_shards_bytes() -> bool:
+    return tuple(map(int, metadata.version("torch").split(".")[:2])) >= (2, 13)
+
+
 def _hybrid_group(inventory: Inventory) -> int | None:
     """A node, or on one node its largest part."""
     sizes, world = {node.ranks for node in inventory.nodes}, inventory.world_size
@@ -105,6 +110,17 @@ def _obstacle(strategy: Strategy, offload: Offload, spec: Spec, inventory: Inven
             f"and offload={offload} moves the optimizer off it.",
             "Use train.optimizer=adamw, or offload=none.",
         )
+    in_16_bits = inventory.device_type == "cuda" and spec.precision != "fp32"
+    if (
+        strategy in ("fsdp", "hsdp")
+        and spec.method in ("qlora", "lora_int8")
+        and in_16_bits
+        and not fsdp_shards_bytes()
+    ):
+        return Refusal(
+            f"before torch 2.13, {strategy} would gather quantised weights as 16-bit floats, and corrupt some.",
+            "Use strategy=zero3, or upgrade torch.",
+        )
     if stage and spec.precision == "bf16_pure":
         return Refusal(
             f"{strategy} keeps fp32 masters, and precision=bf16_pure has none.", "Use precision=bf16, or strategy=fsdp."
@@ -118,7 +134,10 @@ def candidate_layouts(spec: Spec, inventory: Inventory, precision: Precision) ->
     order: list[tuple[Strategy, Offload]] = [("single" if world == 1 else "ddp", "none")]
     if len(inventory.nodes) > 1 and inventory.nodes[0].ranks > 1:
         order.append(("hsdp", "none"))
-    order += [("fsdp", "none"), ("zero2", "optimizer"), ("zero3", "optimizer"), ("zero3", "all"), ("fsdp", "all")]
+    order.append(("fsdp", "none"))
+    if world > 1 and _obstacle("fsdp", "none", spec, inventory):
+        order.append(("zero3", "none"))
+    order += [("zero2", "optimizer"), ("zero3", "optimizer"), ("zero3", "all"), ("fsdp", "all")]
     if spec.strategy != "auto":
         order = [(spec.strategy, "none"), (spec.strategy, "optimizer"), (spec.strategy, "all")]
     # On a CPU, host RAM is the device's memory, so offloading frees nothing.

@@ -126,7 +126,7 @@ class MemoryModel:
             "blocks": whole_root + root_grads + max(computing, block * (2 + staged) + scatter * (not staged)),
             "scatter": whole_root + root_grads + scattering,
             "tail": whole_root + root_grads + scatter,
-            "update": max(root_grads + root_scatter, root_scatter * (1 + staged + 1 / shards)),
+            "update": max(root_grads + root_scatter, root_scatter * (1 + staged + 1 / shards)) + scatter,
         }
 
     def _zero_buffers(self) -> dict[str, float]:

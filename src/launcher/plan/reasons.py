@@ -19,6 +19,8 @@ def explain(spec: Spec, fit: Fit) -> dict[str, str]:
         "hsdp": "a whole copy does not fit on a device; sharded inside each node it does",
         "fsdp": "the model fits only when sharded over all devices",
     }.get(layout.strategy, "ZeRO can keep just the optimizer in host RAM")
+    if (layout.strategy, layout.offload) == ("zero3", "none"):
+        strategy = "it must be sharded, and this torch's FSDP cannot shard quantised weights"
     if layout.offload == "all":
         strategy = "it can stream weights from host RAM"
     offload = "everything stays on the devices" if layout.offload == "none" else "it does not fit on the devices alone"

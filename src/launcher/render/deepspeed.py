@@ -11,7 +11,8 @@ SCALE_WINDOW = 1000
 
 def ds_config(plan: Plan) -> dict[str, Any]:
     bucket = bucket_elements(plan.model.trainable)
-    host = {"device": "cpu", "pin_memory": plan.device_type == "cuda"}
+    # torch rounds each pinned buffer up to a power of two, which could double the RAM that was planned.
+    host = {"device": "cpu", "pin_memory": False}
     zero: dict[str, Any] = {"stage": plan.zero_stage, "reduce_bucket_size": bucket, "overlap_comm": False}
     if plan.offload != "none":
         zero["offload_optimizer"] = host

@@ -38,6 +38,8 @@ class Manifest(BaseModel):
     optimizer_layout: str
     """`portable`, or the one layout that 8-bit state belongs to."""
     data_fingerprint: str
+    frozen_fingerprints: dict[str, str] = {}
+    """Of the weights that the run reads and the checkpoint does not hold, by the key that names them."""
     files: dict[str, tuple[int, int]] = {}
     """Each file's size and CRC-32."""
 

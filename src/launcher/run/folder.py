@@ -24,6 +24,8 @@ class Status(BaseModel):
     steps: int | None = None
     job: str | None = None
     """The Slurm job that last had this run."""
+    job_folder: str | None = None
+    """Where that job trains. A copy of the folder is not that job's."""
     after: str | None = None
     """The run that must finish before this one starts."""
     began_at_step: int = 0
@@ -70,11 +72,14 @@ class RunFolder:
 
     def status(self) -> Status:
         try:
-            return Status.model_validate_json((self.path / "status.json").read_bytes())
+            status = Status.model_validate_json((self.path / "status.json").read_bytes())
         except (OSError, ValidationError):
             return Status()
+        is_copy = status.job_folder and os.path.isdir(status.job_folder) and not self.path.samefile(status.job_folder)
+        return status.model_copy(update={"job": None, "job_folder": None}) if is_copy else status
 
     def set_status(self, **changes: Any) -> None:
+        changes |= {"job_folder": str(self.path)} if changes.get("job") else {}
         status = self.status().model_copy(update={"failure": None, **changes})
         write_atomically(self.path / "status.json", status.model_dump_json(indent=2) + "\n")
 

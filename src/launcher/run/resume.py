@@ -1,8 +1,12 @@
 """What may change when a run goes on."""
 
+from typing import Any
+
 from launcher.errors import Refusal
 from launcher.plan.schema import Plan
-from launcher.run.checkpoints import Manifest, optimizer_layout
+from launcher.run.checkpoints import Manifest, list_checkpoints, optimizer_layout
+from launcher.run.folder import RunFolder
+from launcher.spec.complete import default_learning_rate
 from launcher.spec.keys import all_keys
 from launcher.spec.quantities import warmup_steps
 from launcher.spec.schema import Spec
@@ -11,7 +15,7 @@ _FREE = (
     *("hardware.", "memory.", "speed.", "checkpoint.", "eval.every", "strategy", "offload", "output_dir", "trackers"),
     *("train.steps", "train.epochs", "model.trust_remote_code"),
     # Where the data lies may change; the tokens are compared instead.
-    *("data.path", "data.sources", "data.config", "data.split", "data.roles", "precision"),
+    *("data.path", "data.sources", "data.config", "data.split", "data.roles", "eval.path", "eval.split", "precision"),
 )
 _FIXED = ("method", "lora.r", "lora.targets", "lora.dora", "lora.also_train", "model.add_tokens", "train.optimizer")
 _FLAG = "To go on all the same, add --allow-changes."
@@ -44,19 +48,44 @@ def check_overrides(old: Spec, new: Spec, allow_changes: bool) -> list[str]:
     return told
 
 
-def resumed_spec(old: Plan, spec: Spec, step: int) -> Spec:
-    """A warm-up given as a share keeps its length when the run is extended, rather than begin again."""
-    train, horizon = spec.train, old.spec.train.decay_steps or (old.data and old.data.steps) or old.spec.train.steps
-    extended = (train.steps, train.epochs) != (old.spec.train.steps, old.spec.train.epochs)
-    if (
-        step
-        and horizon
-        and extended
-        and train.warmup == old.spec.train.warmup
-        and (steps := warmup_steps(train.warmup, horizon))
-    ):
-        return spec.replace({"train.warmup": f"{steps}steps"})
-    return spec
+def resumed_spec(old: Spec, new: Spec, old_steps: int | None) -> Spec:
+    """`old_steps` is how long the run was to be, if it has begun."""
+    before, train, changes = old.train, new.train, dict[str, Any]()
+    if new.method != old.method and train.lr == before.lr == default_learning_rate(old.method):
+        changes["train.lr"] = default_learning_rate(new.method)
+    # A warm-up given as a share keeps its length when the run is extended, rather than begin again.
+    extended = (train.steps, train.epochs) != (before.steps, before.epochs)
+    if old_steps and extended and train.warmup == before.warmup:
+        changes["train.warmup"] = f"{warmup_steps(train.warmup, before.decay_steps or old_steps)}steps"
+    return new.replace(changes)
+
+
+def frozen_fingerprints(spec: Spec) -> dict[str, str]:
+    if spec.task.target:
+        return {}
+    from launcher.models.hub import weights_fingerprint
+
+    found = {}
+    if spec.method != "full" or (spec.needs_reference and not spec.reference):
+        found["model.name"] = weights_fingerprint(spec.model.name or "", spec.model.revision)
+    if spec.reference:
+        found["reference"] = weights_fingerprint(spec.reference, None)
+    elif spec.needs_reference and spec.model.adapter:
+        found["model.adapter"] = weights_fingerprint(spec.model.adapter, None, "adapter_config.json")
+    return found
+
+
+def changed_weights(spec: Spec, manifest: Manifest) -> list[str]:
+    """The keys whose weights are no longer those that the checkpoint was trained with."""
+    return [key for key, now in frozen_fingerprints(spec).items() if manifest.frozen_fingerprints.get(key, now) != now]
+
+
+def refuse_to_overwrite(folder: RunFolder) -> None:
+    if folder.model.exists() and not list_checkpoints(folder):
+        raise Refusal(
+            f"{folder.path} has a result and no checkpoint, so training would start again from step 1 and replace it.",
+            "Start a new run from the result, with model.adapter or model.name.",
+        )
 
 
 def check_checkpoint(plan: Plan, manifest: Manifest, fingerprint: str, allow_changes: bool) -> list[str]:
@@ -68,7 +97,7 @@ def check_checkpoint(plan: Plan, manifest: Manifest, fingerprint: str, allow_cha
             "It is quantised in blocks that follow the shards, and resetting it would change the result.",
             "Resume with the same strategy and number of devices, or start a new run from `launch export`.",
         )
-    told = []
+    told = [f"the weights of {key} have changed" for key in changed_weights(plan.spec, manifest)]
     if plan.precision != manifest.precision:
         told.append(f"the precision changed from {manifest.precision} to {plan.precision}")
     if fingerprint != manifest.data_fingerprint:

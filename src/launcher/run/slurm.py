@@ -13,7 +13,8 @@ _TIMEOUT = 60
 def _command(*words: str) -> subprocess.CompletedProcess[str]:
     if shutil.which(words[0]) is None:
         raise Refusal(
-            f"{words[0]} is not on the PATH, so this is not a Slurm login node.", "To train here, use `launch`."
+            f"{words[0]} is not on the PATH, so this is not a Slurm login node.",
+            "To train here, use `launch`; for nodes without Slurm, `launch plan --out` or `launch resume --no-start`.",
         )
     try:
         return subprocess.run(words, capture_output=True, text=True, timeout=_TIMEOUT, stdin=subprocess.DEVNULL)

@@ -22,6 +22,10 @@ def complete(spec: Spec) -> Spec:
     return spec.replace(_defaults(spec) | _absolute_paths(spec))
 
 
+def default_learning_rate(method: str) -> float:
+    return 2e-5 if method == "full" else 2e-4
+
+
 def _defaults(spec: Spec) -> dict[str, Any]:
     train, changes = spec.train, dict[str, Any]()
     if train.steps is None and train.epochs is None:
@@ -29,7 +33,7 @@ def _defaults(spec: Spec) -> dict[str, Any]:
     if train.global_batch_size is None and train.global_batch_tokens is None:
         changes["train.global_batch_size"] = 8
     if train.lr is None:
-        changes["train.lr"] = 2e-5 if spec.method == "full" else 2e-4
+        changes["train.lr"] = default_learning_rate(spec.method)
     return changes
 
 

@@ -30,7 +30,7 @@ def compose_hardware(arguments: Sequence[str]) -> Hardware:
 
 
 def _merge(arguments: Sequence[str], base: Spec | None) -> Spec:
-    overrides, files = command_line_layer(arguments)
+    overrides, files = command_line_layer(arguments, same_data=base is not None)
     stack = _Stack()
     start = base or Spec()
     if "hardware" in files:

@@ -67,7 +67,7 @@ class Layer:
         else:
             raise Refusal(f"{where}: set these one by one, as {name}.NAME=VALUE.")
 
-    def settle(self) -> "Layer":
+    def settle(self, same_data: bool = False) -> "Layer":
         """Make this layer also undo what it replaces, so that plain merging gives the right answer."""
         for pair in EITHER_OR:
             chosen = [name for name in pair if self.values.get(name)]
@@ -76,7 +76,7 @@ class Layer:
             if chosen:
                 self.values |= {name: all_keys()[name].default for name in pair if name not in chosen}
         for leader, followers in _FOLLOWS.items():
-            if self.values.get(leader):
+            if self.values.get(leader) and not (same_data and leader == "data.path"):
                 self.values = {name: all_keys()[name].default for name in followers} | self.values
         return self
 
@@ -88,8 +88,11 @@ class Pending:
     raw: Any
 
 
-def command_line_layer(arguments: Sequence[str]) -> tuple[Layer, dict[str, str]]:
-    """The overrides, and apart from them the choice of `recipe` and `hardware`."""
+def command_line_layer(arguments: Sequence[str], same_data: bool = False) -> tuple[Layer, dict[str, str]]:
+    """The overrides, and apart from them the choice of `recipe` and `hardware`.
+
+    With `same_data`, as on resuming, a new `data.path` is the old data in a new place.
+    """
     layer, files = Layer(), {}
     for argument in arguments:
         name, equals, raw = argument.partition("=")
@@ -109,7 +112,7 @@ def command_line_layer(arguments: Sequence[str]) -> tuple[Layer, dict[str, str]]
                 COMMAND_LINE,
                 interpolate=False,
             )
-    return layer.settle(), files
+    return layer.settle(same_data), files
 
 
 def _flatten(mapping: dict[str, Entry], prefix: str) -> Iterator[tuple[str, Entry]]:

@@ -14,6 +14,7 @@ from launcher.errors import RunError
 from launcher.files import partial_path, publish_folder, sync
 from launcher.run import checkpoints
 from launcher.run.checkpoints import MANIFEST, Checkpoint, Counters, Manifest, checkpoint_path, file_check
+from launcher.run.resume import frozen_fingerprints
 from launcher.train.strategies.base import Reader, Strategy
 
 
@@ -45,6 +46,7 @@ class Checkpointer:
     def __init__(self, strategy: Strategy, fingerprint: str, note: Callable[[str], None]) -> None:
         self.strategy, self.fingerprint, self.note = strategy, fingerprint, note
         self.folder, self.group, self.plan = strategy.folder, strategy.group, strategy.plan
+        self.frozen = frozen_fingerprints(self.plan.spec)
 
     def save(self, counters: Counters) -> None:
         """Into a hidden folder, which is renamed once every file is on disk. Only then do old ones go."""
@@ -70,6 +72,7 @@ class Checkpointer:
                 precision=self.plan.precision,
                 optimizer_layout=checkpoints.optimizer_layout(spec.train.optimizer, self.plan.strategy, group.size),
                 data_fingerprint=self.fingerprint,
+                frozen_fingerprints=self.frozen,
                 files={name: check for part in checks for name, check in part.items()},
             )
             (partial / MANIFEST).write_text(manifest.model_dump_json(indent=2) + "\n", encoding="utf-8")

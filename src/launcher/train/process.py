@@ -15,6 +15,7 @@ from launcher.plan.schema import Plan
 from launcher.redact import redact
 from launcher.run.folder import RunFolder
 from launcher.run.lifetime import SUPERVISOR
+from launcher.run.resume import refuse_to_overwrite
 from launcher.train.watchdog import Watchdog
 
 
@@ -27,6 +28,7 @@ def main(arguments: list[str]) -> NoReturn:
             folder = RunFolder.existing(arguments[0])
             plan = folder.plan()
             _check_process_count(plan)
+            refuse_to_overwrite(folder)
             if rank == 0:
                 _claim(folder, plan, stack)
         except Refusal as refusal:

@@ -83,7 +83,9 @@ def _load(task: Task, strategy: Strategy, reporter: Reporter, watchdog: Watchdog
             strategy.shard(unit)
         watchdog.milestone()
 
-    placement = Placement(device.torch, strategy.compute_dtype, strategy.trained_dtype, FORMATS.get(spec.method))
+    placement = Placement(
+        device.torch, strategy.compute_dtype, strategy.trained_dtype, FORMATS.get(spec.method), strategy.packs_bytes
+    )
     placement.apply(model, list(blocks.values()), placed)
     strategy.wrap()
     device.release_cache()

@@ -28,6 +28,8 @@ class Update(NamedTuple):
 class Strategy(ABC):
     module: Any
     """The wrapped objective."""
+    packs_bytes = False
+    """Whether quantised weights are held as bytes, rather than viewed as floats."""
 
     def __init__(self, plan: Plan, group: Group, folder: RunFolder) -> None:
         self.plan, self.group, self.folder = plan, group, folder

@@ -11,10 +11,13 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
+from launcher.plan.layout import fsdp_shards_bytes
 from launcher.train.strategies.native import Native
 
 
 class Fsdp(Native):
+    packs_bytes = fsdp_shards_bytes()
+
     @cached_property
     def _options(self) -> dict[str, Any]:
         plan, device = self.plan, self.group.device
@@ -26,7 +29,8 @@ class Fsdp(Native):
             "mesh": init_device_mesh(device.torch.type, shape, mesh_dim_names=names),
             # Inputs are left to autocast, as under every other strategy.
             "mp_policy": MixedPrecisionPolicy(self.compute_dtype, self.trained_dtype, cast_forward_inputs=False),
-            "offload_policy": CPUOffloadPolicy(pin_memory=device.is_cuda) if plan.offload == "all" else OffloadPolicy(),
+            # Not pinned: torch rounds each pinned buffer up to a power of two, beyond the RAM that was planned.
+            "offload_policy": CPUOffloadPolicy(pin_memory=False) if plan.offload == "all" else OffloadPolicy(),
         }
 
     def shard(self, block: nn.Module) -> None:

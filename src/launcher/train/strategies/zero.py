@@ -80,7 +80,6 @@ class Zero(Strategy):
             config_dict_or_path=self.config,
             dtype=self.compute_dtype,
             remote_device="cpu" if offloads else None,
-            pin_memory=offloads and self.group.device.is_cuda,
         )
 
     def shard(self, block: nn.Module) -> None:
