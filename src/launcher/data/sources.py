@@ -111,9 +111,9 @@ def _folder_files(folder: Path, split: str) -> list[Path]:
         raise Refusal(f"{folder} holds no data files.", f"These kinds are read: {', '.join(sorted(_KINDS))}.")
     files = [file for file, name in splits.items() if (name or "train") == split]
     if not files:
-        named = ", ".join(sorted({name or "train" for name in splits.values()}))
+        present = ", ".join(sorted({name or "train" for name in splits.values()}))
         raise Refusal(
-            f"{folder} has no files for the split {split!r}, only for {named}.", "Choose one with data.split."
+            f"{folder} has no files for the split {split!r}, only for {present}.", "Choose one with data.split."
         )
     return files
 
