@@ -9,17 +9,28 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice, pairwise, product
 from pathlib import Path
 from typing import Any
 
-from benchmarks.common import LAUNCH, TORCHRUN, markdown, read_lines, write_lines
+from benchmarks import work
+from benchmarks.common import LAUNCH, TORCHRUN, markdown, random_model, random_rows, read_lines, write_lines
 from launcher.plan.environment import ALLOCATOR_SETTINGS
 from launcher.units import GIB
 
 LR, LOSS_TOLERANCE = 1e-4, 0.02
 CONTENDERS = ("launch", "TRL defaults", "TRL best", "TRL best, our allocator")
+LONG_TOKENS = 2048
+LARGE_VOCABULARY = {  # SmolLM2-135M's shape otherwise
+    "vocab_size": 128_000,
+    "hidden_size": 576,
+    "intermediate_size": 1536,
+    "num_hidden_layers": 30,
+    "num_attention_heads": 9,
+    "num_key_value_heads": 3,
+    "tie_word_embeddings": True,
+}
 
 
 @dataclass(frozen=True)
@@ -136,28 +147,29 @@ def compare(case: Case, contenders: list[str], repeats: int) -> Iterator[tuple[o
         scratch = Path(folder)
         with (scratch / "tokens.jsonl").open("w") as file:
             subprocess.run([*LAUNCH, "data", *case.arguments(scratch / "own"), "--json"], stdout=file, check=True)
-        lengths = [len(row["input_ids"]) for row in read_lines(scratch / "tokens.jsonl")]
+        sequences = work.as_sequences(read_lines(scratch / "tokens.jsonl"))
+        lengths = [len(each.ids) for each in sequences]
         tokens = [sum(lengths[start:end]) for start, end in pairwise(range(0, len(lengths) + case.batch, case.batch))]
         for index, (_, contender) in enumerate(product(range(repeats), contenders)):
             out = scratch / f"run-{index}"
             runs[contender].append(
                 run_launch(case, out, tokens) if contender == "launch" else run_trl(case, contender, out, tokens)
             )
-    ours = runs["launch"][0]
+    ours, our_rate = runs["launch"][0], statistics.median(each.rate for each in runs["launch"])
+    remark = f"{ours.outside_steps:.1%} outside the passes and optimizer"
+    if (case.device, case.method, case.ranks) == ("cpu", "lora", 1):
+        flops, _ = work.one_step(case.model, sequences[: case.batch], fast=True)
+        ceiling = work.ceiling(flops / tokens[0])
+        remark += f"; {our_rate / ceiling:.0%} of the ceiling of {ceiling:.0f}"
     for contender, measured in runs.items():
         gap = max(abs(a / b - 1) for a, b in zip(ours.losses, measured[0].losses, strict=True))
         assert gap < LOSS_TOLERANCE, f"{contender} has the losses {measured[0].losses}, and launch {ours.losses}"
         rate, peak, first = (
             statistics.median(getattr(each, name) for each in measured) for name in ("rate", "peak", "first_step")
         )
-        ratio = statistics.median(each.rate for each in runs["launch"]) / rate
-        other = (
-            f"{ours.outside_steps:.1%} outside the passes and optimizer"
-            if contender == "launch"
-            else f"losses within {gap:.0e}"
-        )
+        other = remark if contender == "launch" else f"losses within {gap:.0e}"
         name = f"{case.data.stem}, {case.method}, {case.ranks} rank{'s' * (case.ranks > 1)}"
-        yield name, contender, f"{rate:,.0f}", f"{ratio:.2f}", f"{peak / GIB:.1f}", f"{first:.0f}", other
+        yield name, contender, f"{rate:,.0f}", f"{our_rate / rate:.2f}", f"{peak / GIB:.1f}", f"{first:.0f}", other
 
 
 HEADER = ("case", "contender", "tokens/s", "launch's ratio", "peak GiB", "seconds to step 1", "")
@@ -174,10 +186,23 @@ def conversations(trees: Path) -> Iterator[dict[str, Any]]:
             yield {"messages": messages}
 
 
+def data_cases(options: argparse.Namespace, scratch: Path) -> Iterator[Case]:
+    if options.pairs:
+        yield Case(options.model, options.pairs.absolute(), rows=options.rows)
+    if options.trees:
+        chats = write_lines(scratch / "chat.jsonl", islice(conversations(options.trees), options.rows))
+        yield Case(options.model, chats, rows=options.rows, overrides=("model.chat_template=plain",))
+    if options.long:
+        model, batch = random_model(scratch / "model", **LARGE_VOCABULARY), max(options.ranks)
+        rows = write_lines(scratch / "long.jsonl", random_rows(3 * batch, LONG_TOKENS))
+        yield Case(str(model), rows, rows=3 * batch, batch=batch, max_length=LONG_TOKENS)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--pairs", type=Path, help="a file of prompts and responses, such as GSM8K")
     parser.add_argument("--trees", type=Path, help="a file of OpenAssistant message trees")
+    parser.add_argument("--long", action="store_true", help="random weights, 2,048 tokens and 128,000 words")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
     parser.add_argument("--methods", nargs="+", default=["lora", "qlora", "full"])
     parser.add_argument("--ranks", nargs="+", type=int, default=[1, 2])
@@ -192,17 +217,12 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--device", default="cpu")
     options = parser.parse_args()
-    if not (options.pairs or options.trees):
-        parser.error("give --pairs, --trees or both")
+    if not (options.pairs or options.trees or options.long):
+        parser.error("give at least one of --pairs, --trees and --long")
     with tempfile.TemporaryDirectory() as scratch:
-        sources = {options.pairs.absolute(): ()} if options.pairs else {}
-        if options.trees:
-            sources[write_lines(Path(scratch, "chat.jsonl"), islice(conversations(options.trees), options.rows))] = (
-                "model.chat_template=plain",
-            )
         print(markdown(HEADER, []), flush=True)
-        for (data, overrides), method, ranks in product(sources.items(), options.methods, options.ranks):
-            case = Case(options.model, data, method, ranks, options.rows, device=options.device, overrides=overrides)
+        for base, method, ranks in product(data_cases(options, Path(scratch)), options.methods, options.ranks):
+            case = replace(base, method=method, ranks=ranks, device=options.device)
             rows = compare(case, ["launch", *(CONTENDERS[index] for index in options.contenders)], options.repeats)
             print(markdown(HEADER, rows).split("\n", 2)[2], flush=True)
 

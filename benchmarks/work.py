@@ -8,6 +8,7 @@ import sys
 import tempfile
 import time
 from collections import Counter
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -46,6 +47,11 @@ def one_step(name: str, sequences: list[Tokens], fast: bool) -> tuple[int, int]:
     return flops.get_total_flops(), tracker.peak
 
 
+def as_sequences(rows: Iterable[dict[str, Any]]) -> list[Tokens]:
+    """From the rows of `launch data --json`."""
+    return [Tokens(np.array(row["input_ids"], np.int32), np.array(row["labels"]) >= 0) for row in rows]
+
+
 def ceiling(flops_per_token: float) -> float:
     """Tokens a second if every FLOP ran as fast as this CPU's best large matrix product."""
     left, right, best = torch.randn(2048, 2048), torch.randn(2048, 2048), 0.0
@@ -60,8 +66,7 @@ def data_table(name: str, arguments: list[str]) -> str:
     printed = subprocess.run(
         [*LAUNCH, "data", f"model.name={name}", *arguments, "eval.size=0", "--json"], capture_output=True, check=True
     )
-    rows = [json.loads(line) for line in printed.stdout.splitlines()]
-    sequences = [Tokens(np.array(row["input_ids"], np.int32), np.array(row["labels"]) >= 0) for row in rows]
+    sequences = as_sequences(map(json.loads, printed.stdout.splitlines()))
     sizes = np.array([len(each.ids) for each in sequences])
     steps = sizes[: len(sizes) // (2 * BATCH) * 2 * BATCH].reshape(-1, 2 * BATCH)
     padded = steps.reshape(-1, 2, BATCH).max(axis=2) * BATCH
@@ -78,7 +83,7 @@ def data_table(name: str, arguments: list[str]) -> str:
     for label, loads, fast in (("launch", ours, True), ("padded, full logits", padded, False)):
         flops, peak = one_step(name, first, fast)
         imbalance = (loads.max(axis=1) / loads.min(axis=1) - 1).max()
-        per_target, per_token = flops / sum(each.trained.sum() for each in first), flops / sizes[:BATCH].sum()
+        per_target = flops / sum(each.trained.sum() for each in first)
         table.append(
             (
                 label,
@@ -86,12 +91,9 @@ def data_table(name: str, arguments: list[str]) -> str:
                 f"{per_target / 1e6:,.0f}",
                 f"{peak / GIB:.2f}",
                 f"{imbalance:.1%}",
-                f"{ceiling(per_token):.0f}",
             )
         )
-    return markdown(
-        ("", "padding", "MFLOP a trained token", "activation GiB", "worst imbalance", "CPU ceiling, tokens/s"), table
-    )
+    return markdown(("", "padding", "MFLOP a trained token", "activation GiB", "worst imbalance"), table)
 
 
 class Collectives(TorchDispatchMode):
