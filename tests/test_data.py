@@ -378,8 +378,9 @@ def test_tool_calls_under_a_template_that_rewrites_earlier_turns(said, shown, wo
 
 
 def test_todays_date_does_not_reach_the_tokens(shown):
-    template = "model.chat_template={{ strftime_now('%Y') }}{% for m in messages %}|{{ m.content }}{% endfor %}"
-    assert shown(save("one.csv", "prompt,response\na,b"), template) == ["2025|a⟦|b</s>⟧"]
+    date = """{% if strftime_now is defined %}{{ strftime_now("%d %b ") + strftime_now('%Y') }}{% endif %}"""
+    template = "model.chat_template=" + date + "{% for m in messages %}|{{ m.content }}{% endfor %}"
+    assert shown(save("one.csv", "prompt,response\na,b"), template) == ["01 Jan 2025|a⟦|b</s>⟧"]
 
 
 def test_a_folders_test_file_is_never_trained_on(shown):

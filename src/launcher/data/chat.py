@@ -1,7 +1,8 @@
 """A dialogue as the model will see it, and which characters of it the assistant wrote."""
 
+import re
 from datetime import datetime
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 from jinja2 import TemplateError
@@ -10,6 +11,13 @@ from launcher.data.formats import Dialogue, Message
 from launcher.errors import Refusal, first_line
 
 _FIXED_DATE = datetime(2025, 1, 1)
+
+
+@cache
+def _with_fixed_date(template: str) -> str:
+    """Some templates print today's date, which would change the tokens from one day to the next."""
+    # The function cannot be overridden by a variable: transformers turns callables into text.
+    return re.sub(r"""\bstrftime_now\(\s*("[^"]*"|'[^']*')\s*\)""", lambda at: _FIXED_DATE.strftime(at[1]), template)
 
 
 class Rendered(NamedTuple):
@@ -21,9 +29,7 @@ class Renderer:
     """Finds assistant turns by rendering each prefix, so templates need no generation markers."""
 
     def __init__(self, tokenizer: Any, template_args: dict[str, Any]) -> None:
-        self.tokenizer = tokenizer
-        # Some templates print today's date, which would change the tokens from one day to the next.
-        self.template_args = {"strftime_now": _FIXED_DATE.strftime} | template_args
+        self.tokenizer, self.template_args = tokenizer, template_args
         self.eos: str = tokenizer.eos_token
         added = sorted({self.eos, *tokenizer.get_added_vocab()}, key=len, reverse=True)
         self.markers = tuple(token for token in added if token.strip())
@@ -36,7 +42,12 @@ class Renderer:
 
     def _apply(self, messages: list[Message], tools: Any, add_generation_prompt: bool = False) -> str:
         text: str = self.tokenizer.apply_chat_template(
-            messages, tools=tools, tokenize=False, add_generation_prompt=add_generation_prompt, **self.template_args
+            messages,
+            tools=tools,
+            chat_template=_with_fixed_date(self.tokenizer.get_chat_template(tools=tools)),
+            tokenize=False,
+            add_generation_prompt=add_generation_prompt,
+            **self.template_args,
         )
         return text
 
