@@ -79,6 +79,13 @@ def world(once):
     )
 
 
+@pytest.fixture
+def shown(world):
+    from support.data_files import viewer
+
+    return viewer(world)
+
+
 @pytest.fixture(scope="session")
 def real_run(once, world):
     """`real_run(strategy)`: a full fine-tune of the tiny Llama through the real command."""

@@ -1,0 +1,90 @@
+"""`launch doctor` on logs."""
+
+import tracemalloc
+from pathlib import Path
+
+import pytest
+
+from support.doctor import doctor, examined, faults
+
+
+def out_of_memory(tried, free, held, cached, frame='File "/w/model.py", line 9, in forward'):
+    return (
+        f"[rank1]: Traceback (most recent call last):\n[rank1]:   {frame}\n[rank1]: torch.OutOfMemoryError: "
+        "CUDA out of memory. "
+        f"Tried to allocate {tried} GiB. GPU 1 has a total capacity of 40.00 GiB of which {free} GiB is free. "
+        "Of the allocated "
+        f"memory {held} GiB is allocated by PyTorch, and {cached} GiB is reserved by PyTorch but unallocated."
+    )
+
+
+ECHO = "[rank0]: RuntimeError: Connection closed by peer [127.0.0.1]:1\n"
+
+LOGS = [
+    (
+        out_of_memory(0.5, 0.1, 39, 0.2, 'File "/e/site-packages/torch/optim/adam.py", line 1, in _init_group'),
+        "state-too-large",
+    ),
+    (out_of_memory(1.5, 1.0, 29, 9), "fragmentation"),
+    (out_of_memory(0.5, 0.1, 9, 0.2), "card-is-shared"),
+    (out_of_memory(0.5, 0.1, 39, 0.2), "device-memory"),
+    ("failed (exitcode: -9) local_rank: 1 (pid: 7) of binary: python", "host-memory"),
+    ("RuntimeError: Detected mismatch between collectives on ranks.", "collective-mismatch"),
+    (
+        "torch.distributed.DistStoreError: Timed out after 901 seconds waiting for clients. 1/2 clients joined.",
+        "rendezvous",
+    ),
+    ("DistNetworkError: The server socket has failed to listen. name: EADDRINUSE", "port-in-use"),
+    ("RuntimeError: Expected all tensors to be on the same device, but found cuda:0 and cuda:1!", "device-mismatch"),
+    ("RuntimeError: Expected to mark a variable ready only once.", "ready-only-once"),
+    ("ValueError: Attempting to unscale FP16 gradients.", "fp16-weights"),
+    ("Exception: Current loss scale already at minimum - cannot decrease scale anymore.", "fp16-overflow"),
+    ("RuntimeError: DataLoader worker (pid 5) is killed by signal: Bus error.", "shared-memory"),
+    (
+        '[rank1]: Traceback (most recent call last):\n[rank1]:   File "/w/t.py", line 3, in f\n[rank1]: '
+        "KeyError: 'label'",
+        "unknown-cause",
+    ),
+]
+
+
+@pytest.mark.parametrize(("text", "cause"), LOGS, ids=[cause for _, cause in LOGS])
+def test_logs_give_the_first_real_cause_and_not_its_echoes(text, cause):
+    (finding,) = examined(
+        a_log="step 1 loss 2.0 memory ok\n" + ECHO + text + "\n" + ECHO + "SignalException: Process 1 got signal: 15\n"
+    )
+    assert (finding["id"], finding["severity"], finding["line"]) == (cause, "error", 3 + text.count("\n"))
+
+
+def test_ranks_that_time_out_in_different_collectives():
+    timeout = (
+        "[rank{0}]:[E] [Rank {0}] Watchdog caught collective operation timeout: WorkNCCL(SeqNum={1}, OpType={2}, "
+        "NumelIn=1) ran for 600 ms\n"
+    )
+    (finding,) = examined(a_log=timeout.format(0, 41, "BROADCAST") + timeout.format(1, 41, "ALLREDUCE"))
+    assert finding["id"] == "collective-mismatch"
+    assert "rank 0 in BROADCAST" in finding["message"]
+    assert (
+        examined(a_log=timeout.format(0, 41, "ALLREDUCE") + timeout.format(1, 41, "ALLREDUCE"))[0]["id"]
+        == "collective-timeout"
+    )
+
+
+def test_one_log_a_rank_and_a_clean_log():
+    assert faults(examined(r0_log=ECHO, r1_log=LOGS[1][0])) == {"E:fragmentation"}
+    assert [each["id"] for each in examined(a_log="step 1\nUserWarning: Address already in use\n")] == [
+        "no-error-found"
+    ]
+
+
+def test_long_logs_are_streamed():
+    with Path("long.log").open("w") as file:
+        for _ in range(60):
+            file.write("step 12 loss 1.5 tokens/s 1000 and nothing wrong with it at all\n" * 2**14)
+        file.write("x" * 2**24 + "\n" + LOGS[4][0])
+    tracemalloc.start()
+    (finding,) = doctor("long.log")
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert (finding["id"], finding["line"]) == ("host-memory", 60 * 2**14 + 2)
+    assert peak < 2**26 < Path("long.log").stat().st_size
