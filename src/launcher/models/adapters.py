@@ -8,13 +8,28 @@ from typing import Any
 import torch
 from peft import LoraConfig, inject_adapter_in_model
 from peft.tuners.lora import LoraLayer
-from torch import nn
+from torch import Tensor, nn
 
 from launcher.errors import Refusal
 from launcher.models.quantize import is_linear, is_transposed
 from launcher.spec.schema import Lora
 
 TRAINED, REFERENCE = "default", "reference"
+
+
+class _ScaledWhileNarrow:
+    """Plain LoRA as one of peft's variants. Scaling r columns saves a pass over the layer's output, each way."""
+
+    @staticmethod
+    def forward(module: Any, active_adapter: str, x: Tensor, result: Tensor, **_: Any) -> Tensor:
+        narrow = module.lora_A[active_adapter](module.lora_dropout[active_adapter](x))
+        update: Tensor = module.lora_B[active_adapter](narrow * module.scaling[active_adapter])
+        return result + update
+
+    @staticmethod
+    def merge_safe(module: Any, active_adapter: str, orig_weight: Tensor) -> Tensor:
+        update: Tensor = module.get_delta_weight(active_adapter)
+        return orig_weight + update.to(orig_weight.dtype)
 
 
 def _matches(name: str, wanted: Sequence[str]) -> bool:
@@ -91,6 +106,8 @@ def add_adapters(model: nn.Module, lora: Lora, with_reference: bool = False) -> 
     for layer in lora_layers(model):
         layer._active_adapter = [TRAINED]
         layer.cast_input_dtype_enabled = False  # autocast does it, without an fp32 copy of each input
+        for name in configs:
+            layer.lora_variant.setdefault(name, _ScaledWhileNarrow)
 
 
 def lora_layers(model: nn.Module) -> list[Any]:

@@ -12,7 +12,7 @@ from launcher.plan.workload import Workload
 from launcher.spec.schema import Spec
 
 # Tokens in a pass: beyond the first a device gains little, and below the second it idles more than recomputing costs.
-_AMPLE = {"cuda": 8192, "cpu": 512}
+_AMPLE = {"cuda": 8192, "cpu": 2048}
 _BUSY = {"cuda": 1024, "cpu": 128}
 _SIZES_TRIED = 32
 
