@@ -5,6 +5,7 @@ Takes a folder with `published.csv` (one measurement a row) and `models/NAME/con
 
 import argparse
 import csv
+import re
 import statistics
 from pathlib import Path
 
@@ -42,6 +43,8 @@ def predicted(row: dict[str, str], models: Path) -> float:
     }
     if row["method"] != "full":
         arguments |= {"lora.r": row["lora_r"], "lora.targets": ",".join(row["lora_targets"].split())}
+    if dropout := re.search(r"lora_dropout ([\d.]+)", row["notes"]):
+        arguments["lora.dropout"] = dropout[1]
     return plan(*(f"{key}={value}" for key, value in arguments.items()))["ranks"][0]["peak_bytes"] / GIB
 
 
@@ -63,7 +66,7 @@ def main() -> int:
         table.append((row["id"], published, f"{ours:.2f}", f"{errors[-1]:+.1%}"))
     median = statistics.median(map(abs, errors))
     print(markdown(["row", "published GiB", "predicted GiB", "error"], table))
-    print(f"\n{len(errors)} of {len(rows)} rows; median absolute error {median:.1%}.")
+    print(f"\n{len(errors)} of {len(rows)} rows; median absolute error {median:.2%}.")
     return int(median > 0.10)
 
 
