@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from launcher.spec.dump import value_text
+from launcher.spec.keys import all_keys
 from launcher.spec.sweep import expand
 
 from support.commands import LAUNCH, call, curve, execute, launch, metrics, read_json, refused
@@ -34,6 +36,21 @@ def test_sweep_syntax():
     )
     assert "more than 256" in refused("-m", "recipe=quickstart", "train.seed=range(1000000000)")
     assert "not a list of values" in refused("-m", "recipe=quickstart", "train.lr=interval(0,1)")
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "text"),
+    [
+        ("model.chat_template", None, "null"),
+        ("lora.dora", True, "true"),
+        ("lora.targets", ("q_proj", "v_proj"), "q_proj,v_proj"),
+        ("lora.also_train", (), "[]"),
+        ("train.lr", 1e-5, "1e-05"),
+    ],
+)
+def test_values_are_shown_as_they_can_be_typed(key, value, text):
+    assert value_text(value) == text
+    assert all_keys()[key].read(text, "a test") == value
 
 
 def test_every_plan_of_a_sweep_is_checked_before_any_run_starts(faulty):

@@ -84,6 +84,14 @@ def test_too_little_ram_for_every_rank_drops_the_weakest_cards_and_says_why():
     assert "host RAM" in planned["warnings"][0]
 
 
+def test_a_cpu_plan_leaves_room_for_holes_in_the_heap():
+    arguments = ["recipe=quickstart", "hardware=cpu", "data.max_length=512"]
+    (roomy,) = plan(*arguments, "memory.must_fit=false", "memory.micro_batch_tokens=2048")["ranks"]
+    assert roomy["peak_bytes"] + roomy["headroom_bytes"] > 7.45 * GIB  # what such a run was seen to hold
+    (tight,) = plan(*arguments, "hardware.host_ram_gib=6")["ranks"]
+    assert tight["micro_batch_tokens"] < 2048
+
+
 def test_smaller_cards_get_smaller_micro_batches_and_the_weakest_sets_the_precision(monkeypatch):
     install(monkeypatch, [card("Tesla T4", 8, (7, 5)), card()])
     planned = plan("recipe=lora_llama1b", "train.global_batch_size=256")

@@ -92,8 +92,7 @@ class Fitter:
         return traced(self.smallest).towards(traced(self.largest), share, self.workload.chunked_loss)
 
     def _need(self, parts: Parts) -> int:
-        peak = sum(parts.values())
-        return peak + headroom(peak, self.inventory.device_type, self.layout.world_size)
+        return sum(parts.values()) + headroom(parts, self.inventory.device_type, self.layout.world_size)
 
     def _fits(self, tokens: int, recomputed: int, capacity: int) -> bool:
         return self._need(self.memory.device(self._trace(tokens), recomputed)) <= capacity

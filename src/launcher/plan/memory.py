@@ -15,15 +15,17 @@ from launcher.units import GIB
 Parts = dict[str, int]
 
 FRAGMENTATION = 0.08
+_HEAP_HOLES = 1.5  # of a pass's tensors: glibc reuses their aligned blocks badly
 _CUDA_CONTEXT, _NCCL = 0.6 * GIB, 0.5 * GIB
 _WORKER_RAM = {"cpu": 0.6 * GIB, "cuda": 1.25 * GIB}
 _LAUNCHER_RAM = 0.8 * GIB  # this process and torchrun
 _8BIT_STATE = 2 + 8 / 256  # two bytes, and two fp32 scales for each block of 256
 
 
-def headroom(peak: float, device_type: DeviceType, world_size: int) -> int:
+def headroom(parts: Parts, device_type: DeviceType, world_size: int) -> int:
+    peak = sum(parts.values())
     if device_type == "cpu":
-        return int(peak * FRAGMENTATION)
+        return int(peak * FRAGMENTATION + (parts["activations"] + parts["logits"]) * _HEAP_HOLES)
     return int(_CUDA_CONTEXT + _NCCL * (world_size > 1) + peak * FRAGMENTATION)
 
 

@@ -9,6 +9,7 @@ from launcher.plan.wording import choices, overview
 from launcher.render import charts
 from launcher.run.folder import RunFolder
 from launcher.run.summary import summarise
+from launcher.spec.dump import value_text
 from launcher.spec.keys import all_keys
 from launcher.units import size
 
@@ -51,7 +52,7 @@ def report_page(folders: list[RunFolder]) -> str:
     runs = [
         {
             "name": folder.path.name,
-            "differs": " ".join(f"{key}={plan.spec.get(key)}" for key in varied),
+            "differs": " ".join(f"{key}={value_text(plan.spec.get(key))}" for key in varied),
             "summary": summarise(folder),
             "plan": plan,
             "overview": overview(plan),

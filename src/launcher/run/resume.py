@@ -7,6 +7,7 @@ from launcher.plan.schema import Plan
 from launcher.run.checkpoints import Manifest, list_checkpoints, optimizer_layout
 from launcher.run.folder import RunFolder
 from launcher.spec.complete import default_learning_rate
+from launcher.spec.dump import value_text
 from launcher.spec.keys import all_keys
 from launcher.spec.quantities import warmup_steps
 from launcher.spec.schema import Spec
@@ -39,10 +40,13 @@ def check_overrides(old: Spec, new: Spec, allow_changes: bool) -> list[str]:
     if fixed := [name for name in changed if name in _FIXED]:
         raise Refusal(
             f"{fixed[0]} cannot change in mid-run: the checkpoint's weights and optimizer state are for "
-            f"{old.get(fixed[0])}.",
+            f"{value_text(old.get(fixed[0]))}.",
             "Start a new run from this one's result, with model.adapter or model.name.",
         )
-    told = [f"{name} from {old.get(name)} to {new.get(name)}" if name in all_keys() else name for name in changed]
+    told = [
+        f"{name} from {value_text(old.get(name))} to {value_text(new.get(name))}" if name in all_keys() else name
+        for name in changed
+    ]
     if told and not allow_changes:
         raise Refusal(f"changing {'; '.join(told)} would change the result, so it would no longer be this run.", _FLAG)
     return told

@@ -1,6 +1,9 @@
 """A Spec written back as a recipe, and the schema as a reference page."""
 
+from typing import Any
+
 import yaml
+from pydantic import TypeAdapter
 
 from launcher.spec.keys import Key, all_keys
 from launcher.spec.layers import escape
@@ -25,12 +28,15 @@ def recipe_text(spec: Spec) -> str:
     return f"# The resolved recipe of a run. `launch recipe=THIS_FILE` trains it again.\n{body}"
 
 
+def value_text(value: Any) -> str:
+    """As the command line spells it, rather than as Python does."""
+    if isinstance(value, tuple) and value and all(isinstance(item, str | int | float) for item in value):
+        return ",".join(map(str, value))
+    return str(value) if isinstance(value, str | float) else TypeAdapter(Any).dump_json(value).decode()
+
+
 def default_text(key: Key) -> str:
-    if key.default in (None, (), {}):
-        return ""
-    if isinstance(key.default, tuple):
-        return ",".join(map(str, key.default))
-    return str(key.default).lower() if isinstance(key.default, bool) else str(key.default)
+    return "" if key.default in (None, (), {}) else value_text(key.default)
 
 
 def key_reference() -> str:
