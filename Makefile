@@ -23,7 +23,7 @@ demo: $(READY)
 		"Good morning, could I have two large mochas to go?" "One small chai for here."
 
 test: install
-	$(BIN)/pytest -n 2 --dist loadfile
+	$(BIN)/pytest -n 2 --dist loadfile --durations 15
 
 quick: $(READY)
 	$(BIN)/pytest -n 2 --dist loadfile -m 'not slow'

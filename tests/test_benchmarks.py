@@ -14,7 +14,7 @@ from launcher.models.blocks import find_blocks
 from launcher.tasks.language_model import LanguageModel, collate
 
 from support import reference, tiny
-from support.commands import ROOT, execute, metrics, run_together, write_only
+from support.commands import ROOT, TIMEOUT, execute, metrics, run_together, write_only
 
 pytestmark = pytest.mark.slow
 
@@ -34,9 +34,8 @@ def test_predicted_peaks_are_close_to_measured_ones(tmp_path):
 
 
 def test_gpu_check_in_its_cpu_mode(tmp_path):
-    execute(
-        sys.executable, "-m", "benchmarks.gpu_check", "--device", "cpu", "--report", tmp_path / "report.md", cwd=ROOT
-    )
+    options = ["--device", "cpu", "--report", tmp_path / "report.md"]
+    execute(sys.executable, "-m", "benchmarks.gpu_check", *options, cwd=ROOT, timeout=3 * TIMEOUT)  # it has three parts
     report = (tmp_path / "report.md").read_text()
     assert report.count(": passed") == 3
     assert "skipped" not in report

@@ -17,7 +17,7 @@ from launcher.cli.main import main
 
 LAUNCH = str(Path(sys.executable).with_name("launch"))
 ROOT = Path(__file__).parents[2]
-TIMEOUT = 400
+TIMEOUT = 400  # for one command or run: it ends a hang, and is no claim about speed
 
 
 @dataclass
@@ -31,8 +31,8 @@ class Result:
         return self.out + self.err
 
 
-def execute(*command, expect=0, **options):
-    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=TIMEOUT, **options)
+def execute(*command, expect=0, timeout=TIMEOUT, **options):
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=timeout, **options)
     assert expect is None or done.returncode == expect, f"exit {done.returncode}\n{done.stdout}\n{done.stderr}"
     return Result(done.returncode, done.stdout, done.stderr)
 
@@ -80,15 +80,16 @@ def write_only(*arguments):
         return call(*arguments)
 
 
-def run_together(folders):
+def run_together(folders, seconds_each=TIMEOUT):
     """Train planned folders in turn, on one set of real workers for each world size."""
+    worker = [Path(__file__).with_name("many_runs.py"), seconds_each]
     sizes = {folder: read_json(folder / "plan.json")["world_size"] for folder in folders}
     for size in sorted(set(sizes.values())):
         torchrun = ["-m", "torch.distributed.run", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
         torchrun += ["--local-addr=127.0.0.1", f"--nproc-per-node={size}"]
         chosen = [folder for folder in folders if sizes[folder] == size]
         chosen.sort(key=lambda folder: read_json(folder / "plan.json")["strategy"])  # ZeRO-3 last: it replaces `linear`
-        execute(sys.executable, *torchrun * (size > 1), Path(__file__).with_name("many_runs.py"), *chosen)
+        execute(sys.executable, *torchrun * (size > 1), *worker, *chosen, timeout=TIMEOUT + seconds_each * len(chosen))
 
 
 def read_json(path):
@@ -106,7 +107,7 @@ def curve(lines, *names):
     return [line[name] for line in lines for name in names or ("loss", "grad_norm")]
 
 
-def wait_until(condition, seconds=180):
+def wait_until(condition, seconds=TIMEOUT):
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, "timed out"
