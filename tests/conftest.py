@@ -116,6 +116,14 @@ def faulty():
     return [f"task.target={target}:Faulty", "train.global_batch_size=4", "train.lr=0.01", "train.steps=6"]
 
 
+@pytest.fixture
+def hold(tmp_path):
+    """With `task.args.hold={hold}`, each attempt waits in its third step for a stop, until this file is removed."""
+    (tmp_path / "hold").touch()
+    yield tmp_path / "hold"
+    (tmp_path / "hold").unlink(missing_ok=True)
+
+
 @pytest.fixture(scope="session")
 def smollm():
     from huggingface_hub import try_to_load_from_cache

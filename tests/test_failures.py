@@ -52,7 +52,7 @@ def report(faulty, *arguments, **options):
     ],
 )
 def test_report_names_the_rank_host_step_and_cause(fault, strategy, expected, faulty):
-    timeout = ["hardware.hang_timeout=8s"] * (fault == "hang")
+    timeout = ["hardware.hang_timeout=20s"] * (fault == "hang")
     told = report(faulty, f"task.args.fault={fault}", f"strategy={strategy}", *timeout)
     for text in [f"rank 1 on {HOST}", *expected, "logs/rank-1.log", "Continue from step 2 with: launch resume"]:
         assert text in told

@@ -16,6 +16,7 @@ from launcher.run.folder import RunFolder
 
 from support import reference, tiny
 from support.commands import (
+    TIMEOUT,
     call,
     curve,
     execute,
@@ -178,25 +179,21 @@ def all_gone(processes):
     return not any(each.is_running() and each.status() != psutil.STATUS_ZOMBIE for each in processes)
 
 
-def test_signals_stops_and_kills_lose_nothing(faulty, tmp_path):
+def test_signals_stops_and_kills_lose_nothing(faulty, hold, tmp_path):
     """One run is interrupted in every way in turn, and still ends as the unbroken one does."""
     arguments = [*faulty, "hardware=2cpu", "train.steps=40", "checkpoint.every=4steps", "task.args.dropout=0.2"]
     unbroken, run = tmp_path / "unbroken", tmp_path / "runs/run"
     write_only(*arguments, f"output_dir={unbroken}")
     run_together([unbroken])
-    command = [*arguments, "task.args.pause=0.4", f"output_dir={run}"]
+    command = [*arguments, f"task.args.hold={hold}", f"output_dir={run}"]
 
     def under_way():
-        before, process = (run / "events.jsonl").read_text().count('"began"') if run.exists() else 0, start(*command)
-        wait_until(
-            lambda: (run / "events.jsonl").exists() and (run / "events.jsonl").read_text().count('"began"') > before
-        )
-        steps = len(metrics(run))
-        wait_until(lambda: len(metrics(run)) > steps)
+        steps, process = len(metrics(run)), start(*command)
+        wait_until(lambda: len(metrics(run)) == steps + 2)
         command[:] = ["resume", run]
         return process, descendants(process)
 
-    for stop in (signal.SIGINT, signal.SIGTERM, "stop"):
+    for stop, step in ((signal.SIGINT, 3), (signal.SIGTERM, 6), ("stop", 9)):
         process, _ = under_way()
         if stop == "stop":
             assert "in use by another launch" in refused("resume", run)
@@ -204,10 +201,11 @@ def test_signals_stops_and_kills_lose_nothing(faulty, tmp_path):
             assert "The run is stopped" in call("stop", run).out
         else:
             process.send_signal(stop)
-        output = process.communicate(timeout=60)[0]
+        output = process.communicate(timeout=TIMEOUT)[0]
         assert process.returncode == 0
         assert f"launch resume {run}" in output
-        assert (run / f"checkpoints/step-{metrics(run)[-1]['step']}").is_dir()
+        assert metrics(run)[-1]["step"] == step
+        assert (run / f"checkpoints/step-{step}").is_dir()
 
     process, workers = under_way()
     process.kill()
@@ -216,6 +214,7 @@ def test_signals_stops_and_kills_lose_nothing(faulty, tmp_path):
     wait_until(lambda: all_gone(workers), 10)
     assert "failed" in call("runs").out
 
+    hold.unlink()
     assert "Finished 40 steps" in launch(*command).out
     assert_same(run, unbroken, 0)
 

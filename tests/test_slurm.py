@@ -16,6 +16,7 @@ from launcher.render.slurm import multinode_script
 from support import reference
 from support.commands import (
     ROOT,
+    TIMEOUT,
     call,
     curve,
     execute,
@@ -56,7 +57,7 @@ def sbatch(options, *arguments):
 
 def finish(job):
     """The job's last state, once it has left the queue."""
-    wait_until(lambda: not execute("squeue", "-h", "-j", job, expect=None).out, 400)
+    wait_until(lambda: not execute("squeue", "-h", "-j", job, expect=None).out)
     return re.search(r"JobState=(\w+)", execute("scontrol", "show", "job", job).out)[1]
 
 
@@ -185,15 +186,17 @@ def test_hardware_that_contradicts_the_allocation_is_refused(options, arguments,
 
 
 @slow
-def test_signalled_job_requeues_and_ends_as_the_unbroken_run(cluster, faulty, unbroken):
-    job = sbatch("", *faulty, ON_CPU, "train.steps=30", "task.args.pause=0.2")
+def test_signalled_job_requeues_and_ends_as_the_unbroken_run(cluster, faulty, hold, unbroken):
+    job = sbatch("", *faulty, ON_CPU, "train.steps=30", f"task.args.hold={hold}")
     run = Path(f"runs/run-job{job}")
     wait_until(lambda: len(metrics(run)) >= 2)
     first_plan = read_json(run / "plan.json")
     execute("scancel", "--batch", "--signal=USR1", job)
+    wait_until(lambda: "Going on from" in log(job))
+    hold.unlink()
     assert finish(job) == "COMPLETED", log(job)
     assert "Restarts=1" in execute("scontrol", "show", "job", job).out
-    assert 2 <= int(re.search(r"Going on from step (\d+)", log(job))[1]) < 30
+    assert re.findall(r"Going on from step (\d+)", log(job)) == ["3"]
     assert read_json(run / "plan.json") == first_plan
     assert curve(run) == pytest.approx(unbroken, abs=1e-4)
 
@@ -212,14 +215,14 @@ def test_worker_killed_on_the_second_node_ends_the_job_with_one_report(cluster, 
 
 
 @slow
-def test_two_jobs_share_nodes_and_submit_stop_resume_and_after_work(cluster, faulty, unbroken):
+def test_two_jobs_share_nodes_and_submit_stop_resume_and_after_work(cluster, faulty, hold, unbroken):
     common = [*faulty, ON_CPU, "hardware.nodes=2", "hardware.slurm.partition=main", "train.steps=30"]
     assert "Slurm rejects the job" in refused("submit", *common, "hardware.slurm.partition=none", "output_dir=rejected")
     assert not Path("rejected").exists()
     first, second, third = (Path(name).absolute() for name in ("it's 100% $HOME", "second", "third"))
-    told = call("submit", *common, "task.args.pause=0.3", f"output_dir={first}").out
+    told = call("submit", *common, f"task.args.hold={hold}", f"output_dir={first}").out
     job = re.search(r"Submitted job (\d+)", told)[1]
-    call("submit", *common, "task.args.pause=0.3", f"output_dir={second}")
+    call("submit", *common, f"task.args.hold={hold}", f"output_dir={second}")
     last = re.search(r"Submitted job (\d+)", call("submit", *common, f"output_dir={third}", "--after", second).out)[1]
     assert "PENDING" in call("status", third).out
 
@@ -228,6 +231,7 @@ def test_two_jobs_share_nodes_and_submit_stop_resume_and_after_work(cluster, fau
     assert "The run is stopped" in call("stop", first).out
     assert finish(job) == "COMPLETED"
     assert "Stopped after step" in Path(re.search(r"Log: (.*)", told)[1]).read_text()
+    hold.unlink()
     with (first / "job.sbatch").open("a") as script:
         script.write("echo my own line\n")
     again = re.search(r"Submitted job (\d+)", call("resume", first).out)[1]
@@ -253,7 +257,7 @@ def on_host(cluster, index, command):
 def test_without_slurm_the_same_script_runs_on_each_host(cluster, faulty, unbroken):
     call("plan", *faulty, ON_CPU, "hardware.nodes=2", "train.steps=30", "--out", "run")
     hosts = [on_host(cluster, index, f"bash run/torchrun.sh {cluster.head}") for index in (1, 0)]
-    outputs = [host.communicate(timeout=300)[0] for host in hosts]
+    outputs = [host.communicate(timeout=TIMEOUT)[0] for host in hosts]
     assert [host.returncode for host in hosts] == [0, 0], outputs
     assert places("run") == [("host0", 0), ("host1", 0)]
     assert curve(Path("run")) == pytest.approx(unbroken, abs=1e-4)
@@ -261,20 +265,21 @@ def test_without_slurm_the_same_script_runs_on_each_host(cluster, faulty, unbrok
 
 @slow
 @pytest.mark.parametrize(
-    ("commands", "told"),
+    ("commands", "patience", "told"),
     [
-        ({0: ""}, "1 of 2 nodes did not check in within 15s; these did: host0"),
-        ({1: ""}, "host1 could not reach the head node at 10.213.91.1"),
-        ({0: "", 1: "mount --bind copy run && "}, "host1 cannot see a file that host0 wrote"),
+        ({0: ""}, 15, "1 of 2 nodes did not check in within 15s; these did: host0"),
+        ({1: ""}, 15, "host1 could not reach the head node at 10.213.91.1"),
+        # Half of this goes on looking for the file, and torch must be imported in the other half.
+        ({0: "", 1: "mount --bind copy run && "}, 60, "host1 cannot see a file that host0 wrote"),
     ],
     ids=["missing", "unreachable", "not shared"],
 )
-def test_start_up_faults_name_the_node(commands, told, cluster, faulty):
-    call("plan", *faulty, ON_CPU, "hardware.nodes=2", "hardware.start_timeout=15s", "--out", "run")
+def test_start_up_faults_name_the_node(commands, patience, told, cluster, faulty):
+    call("plan", *faulty, ON_CPU, "hardware.nodes=2", f"hardware.start_timeout={patience}s", "--out", "run")
     shutil.copytree("run", "copy")
     hosts = [
         on_host(cluster, index, f"{before}bash run/torchrun.sh {cluster.head}") for index, before in commands.items()
     ]
     for host in hosts:
-        assert told in host.communicate(timeout=60)[0]
+        assert told in host.communicate(timeout=patience + 45)[0]
         assert host.returncode == 1

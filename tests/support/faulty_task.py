@@ -3,19 +3,22 @@
 import ctypes
 import os
 import signal
+import sys
 import time
+from pathlib import Path
 
 import torch
 from torch import nn
 
 from launcher import Task
+from launcher.run.folder import RunFolder
 
 TRIAL_PASSES = 3
 
 
 class Faulty(Task):
-    def __init__(self, fault=None, rank=0, step=3, pause=0.0, width=7, dropout=0.0, most_examples=1000):
-        self.fault, self.rank, self.step, self.pause = fault, rank, step, pause
+    def __init__(self, fault=None, rank=0, step=3, pause=0.0, hold=None, width=7, dropout=0.0, most_examples=1000):
+        self.fault, self.rank, self.step, self.pause, self.hold = fault, rank, step, pause, hold
         self.width, self.dropout, self.most_examples = width, dropout, most_examples
         self.passes = -TRIAL_PASSES
 
@@ -45,9 +48,16 @@ class Faulty(Task):
             raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB.")
         self.passes += 1
         time.sleep(self.pause * (self.passes > 0))
+        if self.passes == self.step and self.hold:
+            self.wait_for_a_stop()
         if self.passes == self.step and int(os.environ.get("RANK", 0)) == self.rank:
             return self.break_down(loss)
         return loss
+
+    def wait_for_a_stop(self):
+        """While the file `hold` exists, the run cannot finish before a test has interrupted it."""
+        while Path(self.hold).exists() and not RunFolder(Path(sys.argv[1])).stop_file.exists():
+            time.sleep(0.05)
 
     def break_down(self, loss):
         if self.fault == "error":
