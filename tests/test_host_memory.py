@@ -21,9 +21,9 @@ from launcher.optimizers.adamw import AdamW
 from launcher.plan.estimate.memory import MemoryModel
 from launcher.plan.language_workload import language_facts
 from launcher.plan.layout import Layout
+from launcher.results.weights import SavedTensors
 from launcher.spec.compose import compose
 from launcher.train import writer
-from launcher.train.checkpoint import reader
 
 from support.commands import execute, launch, write_only
 
@@ -73,7 +73,7 @@ def test_a_save_holds_one_files_copies_at_a_time(tmp_path, monkeypatch):
         dcp.save(state, storage_writer=writer.BoundedWriter(tmp_path / "whole"), no_dist=True)
     assert max(most) == 1600, "the one tensor that is larger than a file"
     read = {name: torch.empty_like(each) for name, each in state.items()}
-    reader(tmp_path / "whole")(read)
+    SavedTensors(tmp_path / "whole").fill(read)
     torch.testing.assert_close(read, state, atol=0, rtol=0)
 
     dcp.save(state, storage_writer=writer.BoundedWriter(tmp_path / "trial", only_largest=True), no_dist=True)

@@ -4,6 +4,7 @@ import errno
 import fcntl
 import glob
 import os
+import re
 import shutil
 import uuid
 from collections.abc import Iterator
@@ -11,6 +12,16 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from launcher.errors import Refusal
+
+
+def local_path(what: str, text: str | os.PathLike[str]) -> Path:
+    """An absolute path to write to. A URL would become a folder named `s3:`, and `Path` drops one of its slashes."""
+    if re.match(r"[a-zA-Z][a-zA-Z0-9+.-]*:/", given := os.fspath(text)):
+        raise Refusal(
+            f"{what} is a place on this machine, and {given} is a URL.",
+            "Give a local or mounted one, and copy it there afterwards.",
+        )
+    return Path(os.path.abspath(os.path.expanduser(given)))  # drops `..` but keeps links
 
 
 def sync(path: Path) -> None:

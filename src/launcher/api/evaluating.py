@@ -4,6 +4,7 @@ import json
 import shutil
 import statistics
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
 from launcher.api.display import Display
@@ -16,19 +17,42 @@ from launcher.run.checkpoints import Checkpoint
 from launcher.run.evaluation import Evaluation
 from launcher.run.folder import RunFolder
 from launcher.run.scoring import scorer
+from launcher.spec.layers import Override, key_of
 from launcher.spec.schema import Spec
 from launcher.train.kinds import kind_of
+from launcher.units import counted
 
+_LENGTH_KEYS = ("data.max_length", "data.too_long")
 KEYS = (
     *("hardware", "strategy", "offload", "precision", "memory.", "parallel.", "speed.", "eval."),
-    *("model.name", "model.revision"),
+    *("model.name", "model.revision", *_LENGTH_KEYS),
 )
 """Those that an evaluation may change."""
 # Generating needs the model's own attention and cache.
 _TO_GENERATE = {"memory.packing": False, "parallel.context": 1, "speed.fused": False, "speed.compile": False}
 
 
-def _plan(spec: Spec, display: Display, begun: Plan | None) -> Plan:
+def sets_length(overrides: Sequence[Override]) -> bool:
+    return any(key_of(each) in _LENGTH_KEYS for each in overrides)
+
+
+def _keeping_rows_whole(spec: Spec, display: Display, begun: Plan | None) -> Spec:
+    """A limit that was chosen for training would score a test set's short rows alone."""
+    from launcher.plan import eval_data
+
+    kind = kind_of(spec)
+    spec = kind.settle(spec, fetch=True, has_begun=bool(begun))
+    with display.tokenising() as progress:
+        prepared = kind.prepare(spec, progress, begun) if eval_data.is_named(spec) else None
+    if not prepared or not (count := eval_data.rows_too_long(prepared[1])):
+        return spec
+    display.say(
+        f"data.max_length={spec.data.max_length} is lifted, so that {counted(count, 'longer row')} can be scored whole."
+    )
+    return eval_data.with_whole_rows(spec, prepared[1])
+
+
+def _plan(spec: Spec, display: Display, begun: Plan | None, keeps_limit: bool) -> Plan:
     if generates := scorer(spec.eval):
         kind_of(spec).require_language_model(spec, "is not a language model, so eval.score has no answers to mark.")
         if spec.chosen_objective.scores:
@@ -36,7 +60,8 @@ def _plan(spec: Spec, display: Display, begun: Plan | None) -> Plan:
                 f"objective={spec.objective} writes no answers for eval.score to mark.", "Use eval.score=null."
             )
     spec = spec.replace({"trackers": (), **(_TO_GENERATE if generates else {})})
-    plan = prepared_plan(spec, inventory_here(spec), display, begun)
+    inventory = inventory_here(spec)
+    plan = prepared_plan(spec if keeps_limit else _keeping_rows_whole(spec, display, begun), inventory, display, begun)
     if not (plan.data and plan.data.eval_examples):
         raise Refusal("there are no held-out examples.", "Name some with eval.path or eval.split, or set eval.size.")
     if generates and not plan.data.has_dialogues:
@@ -44,9 +69,27 @@ def _plan(spec: Spec, display: Display, begun: Plan | None) -> Plan:
     return plan
 
 
+def _shortfall(plan: Plan, display: Display) -> dict[str, int]:
+    """How much of the data is not scored as it stands."""
+    from launcher.plan import eval_data, inputs
+
+    if not (plan.data and plan.data.train_caches):  # a task's own examples
+        return {}
+    corpus = inputs.find_corpus(plan)
+    for notice in corpus.eval.caches[0].summary.notices if eval_data.is_named(plan.spec) else ():
+        display.warn(notice)
+    if cut := eval_data.examples_cut(corpus, plan.spec):
+        display.warn(
+            f"{counted(cut, 'example')} lost their end to data.max_length={plan.spec.data.max_length}, and no answer "
+            "is marked against those. Raise it to score them whole."
+        )
+    return {"cut": cut, "left_out": eval_data.rows_left_out(corpus, plan.spec)}
+
+
 def _measure(plan: Plan, checkpoints: list[Checkpoint | None], display: Display) -> list[Evaluation]:
     """None is the untuned model, and comes first."""
     scratch, marks = RunFolder(Path(tempfile.mkdtemp(prefix="launch-evaluation-"))), scorer(plan.spec.eval)
+    shortfall = _shortfall(plan, display)
     with scratch.claim("launcher"):
         write_run(scratch, plan)
         request = {"checkpoints": [each and str(each.path) for each in checkpoints], "generate": bool(marks)}
@@ -57,6 +100,11 @@ def _measure(plan: Plan, checkpoints: list[Checkpoint | None], display: Display)
     for checkpoint, line in zip(checkpoints, lines, strict=True):
         metrics = {name: float(value) for name, value in line.items() if name.startswith("eval_")}
         answers = line["answers"]
+        if marks and not answers:
+            raise Refusal(
+                "no example has a prompt and a whole response, so there is no answer to mark.",
+                "Raise data.max_length, or use eval.score=null.",
+            )
         if marks:
             answers = [each | {"score": marks[1](each["answer"], each["expected"], each["prompt"])} for each in answers]
             metrics[f"eval_{marks[0]}"] = statistics.fmean(each["score"] for each in answers)
@@ -64,31 +112,50 @@ def _measure(plan: Plan, checkpoints: list[Checkpoint | None], display: Display)
         count = plan.data.eval_examples if plan.data else 0
         found.append(
             Evaluation(
-                step=checkpoint.step if checkpoint else 0, data=data, examples=count, metrics=metrics, answers=answers
+                step=checkpoint.step if checkpoint else 0,
+                data=data,
+                examples=count,
+                metrics=metrics,
+                answers=answers,
+                **shortfall,
             )
         )
     return found
 
 
-def evaluate_as_it_is(spec: Spec, display: Display) -> Evaluation:
+def evaluate_as_it_is(spec: Spec, display: Display, keeps_limit: bool) -> Evaluation:
     if spec.eval.path and not spec.data.entries:
         spec = spec.replace({"data.path": spec.eval.path})
-    return _measure(_plan(spec, display, None), [None], display)[0]
+    return _measure(_plan(spec, display, None, keeps_limit), [None], display)[0]
+
+
+def _check_held_out(run: RunFolder, plan: Plan, checkpoint: Checkpoint, display: Display) -> None:
+    from launcher.plan import eval_data, inputs
+
+    own = run.plan()
+    keys = ("eval.path", "eval.split", "eval.size", *_LENGTH_KEYS)
+    if all(plan.spec.get(key) == own.spec.get(key) for key in keys):
+        if kind_of(plan.spec).task(run, plan, as_saved=False).fingerprint() != checkpoint.manifest().data_fingerprint:
+            display.warn(
+                "The data has changed since the run, so it may have trained on examples that are now held out."
+            )
+    elif plan.data and plan.data.train_caches and not eval_data.is_named(plan.spec):
+        own = own.model_copy(
+            update={"spec": own.spec.replace({"model": plan.spec.model.model_dump()})}
+        )  # it may have moved
+        eval_data.refuse_trained_examples(inputs.find_corpus(plan), plan.spec, inputs.find_corpus(own), own.spec)
 
 
 def evaluate(
-    run: RunFolder, old: Plan, checkpoint: Checkpoint, tuned: list[bool], display: Display
+    run: RunFolder, old: Plan, checkpoint: Checkpoint, tuned: list[bool], display: Display, keeps_limit: bool
 ) -> list[Evaluation]:
     """`old` is the run's plan, with the overrides in its Spec. A comparison is kept in the run, for its report."""
     kind, own = kind_of(old.spec), run.plan().spec.eval
     spec = kind.with_saved_code(run, old.spec)
     if spec.eval.path != own.path and spec.eval.size == own.size:  # that size was chosen for other data
         spec = spec.replace({"eval.size": "auto"})
-    plan = _plan(spec, display, old).model_copy(update={"working_dir": old.working_dir})
-    is_same_split = (spec.eval.path, spec.eval.split, spec.eval.size) == (own.path, own.split, own.size)
-    has_changed = kind.task(run, plan, as_saved=False).fingerprint() != checkpoint.manifest().data_fingerprint
-    if has_changed and (is_same_split or not (spec.eval.path or spec.eval.split)):
-        display.warn("The data has changed since the run, so it may have trained on examples that are now held out.")
+    plan = _plan(spec, display, old, keeps_limit).model_copy(update={"working_dir": old.working_dir})
+    _check_held_out(run, plan, checkpoint, display)
     found = _measure(plan, [checkpoint if each else None for each in tuned], display)
     try:
         if any(tuned):

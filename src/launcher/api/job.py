@@ -9,13 +9,14 @@ from pathlib import Path
 
 from launcher.api import submitting
 from launcher.api.display import Display
-from launcher.api.evaluating import evaluate_as_it_is
+from launcher.api.evaluating import evaluate_as_it_is, sets_length
 from launcher.api.overrides import Name, Overrides, as_overrides
 from launcher.api.planning import plan_only, plan_to_train_here, write_run
 from launcher.api.run import Run
 from launcher.api.training import train_anew
 from launcher.data.schema import DataFacts
 from launcher.errors import RunFailed
+from launcher.files import local_path
 from launcher.plan.schema import Plan
 from launcher.run.create import check_unused, new_folder
 from launcher.spec.compose import compose, label
@@ -40,6 +41,7 @@ class Job:
     ) -> None:
         arguments = as_overrides(overrides, recipe=recipe, hardware=hardware)
         self.spec, self.name, self.display = compose(arguments), label(arguments), display or Display()
+        self._sets_length = sets_length(arguments)
 
     def __repr__(self) -> str:
         return f"<Job {self.name}>"
@@ -48,9 +50,9 @@ class Job:
         """Needs no GPU, weights or data. With `out`, it writes the generated files there, ready to run."""
         if out is None:
             return plan_only(self.spec)
-        path = Path(out).expanduser()
+        path = local_path("--out", out)
         check_unused(path, replace_plan=True)
-        plan = plan_only(self.spec.replace({"output_dir": str(path.absolute())}))
+        plan = plan_only(self.spec.replace({"output_dir": str(path)}))
         write_run(new_folder(plan.spec, ""), plan, with_job_script=plan.spec.hardware.is_cluster)
         return plan
 
@@ -62,12 +64,11 @@ class Job:
         with self.display.tokenising() as progress:
             prepared = kind.prepare(spec, progress)
         assert prepared
-        kind.fetch(spec, prepared)
-        data = prepared[0]
+        warnings, data = kind.fetch(spec, prepared), prepared[0]
         say(f"Model: {spec.model.name}" + (f" at {spec.model.revision}" if spec.model.revision else ""))
         for note, cache in zip(data.notes, (*data.train_caches, data.eval_cache), strict=False):
             say(f"Data: {note}, in {cache}")
-        for notice in data.notices:
+        for notice in (*data.notices, *warnings):
             self.display.warn(notice)
         say(
             f"Ready: {counted(data.examples, 'example')} and {counted(data.tokens, 'token')}. The run needs no network."
@@ -99,7 +100,7 @@ class Job:
 
     def evaluate(self) -> dict[str, float]:
         """The model as it is, on the examples that a run would hold out."""
-        return evaluate_as_it_is(self.spec, self.display).metrics
+        return evaluate_as_it_is(self.spec, self.display, self._sets_length).metrics
 
     def submit(self, after: Run | Name | None = None) -> Run:
         """Send it to Slurm, to start once the run `after` has finished."""

@@ -52,12 +52,12 @@ def prepared_plan(spec: Spec, inventory: Inventory, display: Display, begun: Pla
     from launcher.plan.planner import make_plan
 
     kind = kind_of(spec)
-    spec = kind.settle(spec, fetch=True)
+    spec = kind.settle(spec, fetch=True, has_begun=bool(begun))
     with display.tokenising() as progress:
         prepared = kind.prepare(spec, progress, begun)
     plan = make_plan(spec, inventory, kind.facts(spec, prepared))
-    kind.fetch(spec, prepared)
-    return with_result_warnings(plan)
+    warnings = kind.fetch(spec, prepared, has_begun=bool(begun))
+    return with_result_warnings(plan.model_copy(update={"warnings": (*plan.warnings, *warnings)}))
 
 
 def plan_to_train_here(spec: Spec, display: Display) -> Plan:

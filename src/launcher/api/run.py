@@ -9,14 +9,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal
 
-from launcher.api import evaluating, pushing, resuming
+from launcher.api import evaluating, exporting, resuming
 from launcher.api.display import Display
 from launcher.api.overrides import Name, Overrides, as_overrides
-from launcher.errors import Refusal, RunError, first_line
-from launcher.files import filling_folder
+from launcher.errors import Refusal
+from launcher.files import local_path
 from launcher.plan.schema import Plan
-from launcher.run.card import write_card
-from launcher.run.checkpoints import Checkpoint, choose
+from launcher.run.checkpoints import Checkpoint, choose, result_choice
 from launcher.run.evaluation import Evaluation
 from launcher.run.folder import RunFolder
 from launcher.run.summary import Summary, summarise
@@ -114,7 +113,9 @@ class Run:
         if self.plan().spec.hardware.is_cluster and "hardware" not in map(key_of, changes):
             changes = [*as_overrides((), hardware="auto"), *changes]
         plan, chosen = self._at(checkpoint, changes, evaluating.KEYS)
-        return evaluating.evaluate(self.folder, plan, chosen, sorted(tuned), self.display)
+        return evaluating.evaluate(
+            self.folder, plan, chosen, sorted(tuned), self.display, evaluating.sets_length(changes)
+        )
 
     def export(
         self,
@@ -125,42 +126,22 @@ class Run:
         overrides: Overrides = (),
         push: str | None = None,
         public: bool = False,
+        replace: bool = False,
+        proof: bool = True,
     ) -> Path:
-        """Write a merged model, and upload it to the repository `push`.
+        """Write a merged model, prove it, and upload it to the repository `push`.
 
-        `checkpoint` is `last`, `best` or a step; `model.name` finds a moved base.
+        `checkpoint` is `last`, `best` or a step; `model.name` finds a moved base. `replace` lets the upload take the
+        place of another model.
         """
-        if public and not push:
-            raise Refusal("--public is for the repository of --push.")
+        if (public or replace) and not push:
+            raise Refusal(f"--{'public' if public else 'replace'} is for the repository of --push.")
         if dtype not in (None, "fp32", "bf16", "fp16"):
             raise Refusal(f"dtype is fp32, bf16 or fp16, not {dtype!r}.")
+        target = local_path("--out", out) if out else None
         plan, chosen = self._at(checkpoint, as_overrides(overrides))
-        target = Path(out or self.path / "exports" / chosen.path.name).expanduser().absolute()
-        repository = push and pushing.open_repository(push, public)
-        if (
-            repository and not (out or dtype) and (target / "config.json").is_file()
-        ):  # the run's own export of this step
-            write_card(self.folder, plan, chosen.step, target)
-        else:
-            self._write_export(plan, chosen, target, dtype)
-        if repository:
-            pushing.push(target, repository, chosen.step)
-            self.display.say(f"Uploaded it to the {'public' if public else 'private'} repository {repository}")
-        return target
-
-    def _write_export(self, plan: Plan, chosen: Checkpoint, target: Path, dtype: str | None) -> None:
-        try:
-            with filling_folder(target, last="config.json") as partial:
-                kind_of(plan.spec).export(self.folder, plan, chosen.path, partial, dtype)
-                write_card(self.folder, plan, chosen.step, partial)
-        except Exception as error:
-            # safetensors and tokenizers report the system's errors in types of their own.
-            if not isinstance(error, OSError) and "(os error" not in str(error):
-                raise
-            raise RunError(f"cannot write {target}: {first_line(error)}", "Choose another place with --out.") from None
-        if plan.spec.method in ("qlora", "lora_int8"):
-            self.display.say("The adapters were merged into the dequantised base, which is what they were trained on.")
-        self.display.say(f"Wrote step {chosen.step} to {target}")
+        export = exporting.Export(self.folder, plan, chosen, dtype, proof, self.display)
+        return export.push(target, push, public, replace) if push else export.write(target)
 
     def generate(
         self,
@@ -200,7 +181,7 @@ class Run:
         if changes:
             plan = plan.model_copy(update={"spec": compose(changes, base=plan.spec)})
         if checkpoint == RESULT:
-            checkpoint = "best" if self.plan().spec.eval.patience else "last"
+            checkpoint = result_choice(self.folder)
         chosen, notes = choose(self.folder, str(checkpoint))
         for note in notes:
             self.display.warn(note)

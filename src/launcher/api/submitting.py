@@ -59,7 +59,8 @@ def _fetch(spec: Spec, display: Display) -> tuple[Spec, DataFacts | None]:
     prepared = kind.prepare(spec.replace(sample))
     for notice in prepared[0].notices if prepared else ():
         display.warn(f"In the data's first rows: {notice}")
-    kind.fetch(spec, prepared)
+    for warning in kind.fetch(spec, prepared):
+        display.warn(warning)
     return spec, prepared[0] if prepared else None
 
 

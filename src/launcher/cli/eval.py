@@ -6,15 +6,14 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from launcher.api.display import Display
-from launcher.api.evaluating import evaluate_as_it_is
+from launcher.api.evaluating import evaluate_as_it_is, sets_length
 from launcher.api.job import Job
 from launcher.api.run import RESULT, Run
 from launcher.cli.display import Screen
 from launcher.cli.screen import say, show, table
 from launcher.errors import Refusal
-from launcher.run.evaluation import Evaluation, metric_rows, telling_answers
+from launcher.run.evaluation import Evaluation, comparison_warning, metric_rows, telling_answers
 from launcher.terminal import printable
-from launcher.units import counted
 
 _SHOWN_CHARACTERS = 400
 
@@ -40,7 +39,7 @@ def _evaluate(options: Namespace) -> list[Evaluation]:
     if not runs:
         if options.compare or options.checkpoint:
             raise Refusal("--compare and --checkpoint are for a run.", "Use: launch eval RUN --compare")
-        return [evaluate_as_it_is(Job(overrides=words).spec, display)]
+        return [evaluate_as_it_is(Job(overrides=words).spec, display, sets_length(words))]
     words.remove(runs[0])
     path, which = Path(runs[0]), options.checkpoint or RESULT
     if path.parent.name == "checkpoints":
@@ -51,11 +50,13 @@ def _evaluate(options: Namespace) -> list[Evaluation]:
 
 def _show(evaluations: list[Evaluation], examples: int) -> None:
     names = [each.name for each in evaluations] + (["change"] if len(evaluations) == 2 else [])
-    say(f"\nOn {evaluations[0].data} ({counted(evaluations[0].examples, 'example')})", "bold")
+    say(f"\nOn {evaluations[0].data} ({evaluations[0].counts})", "bold")
     drawn = table("", *names, right=tuple(names))
     for row in metric_rows(evaluations):
         drawn.add_row(*row)
     show(drawn)
+    if warning := comparison_warning(evaluations):
+        say(warning, "yellow")
     for answers in telling_answers(evaluations, examples):
         say("\n" + answers[0].prompt.strip()[-_SHOWN_CHARACTERS:], "bold")
         said = {f"{name} ({each.score:g})": each.answer for name, each in zip(names, answers, strict=False)}

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from launcher.cli.screen import say
 from launcher.errors import Refusal
-from launcher.files import write_atomically
+from launcher.files import local_path, write_atomically
 from launcher.run.folder import RunFolder
 from launcher.run.report import report_page
 
@@ -23,7 +23,11 @@ def _folders(name: str) -> list[RunFolder]:
 def run(options: Namespace) -> None:
     folders = [folder for name in options.runs for folder in _folders(name)]
     first = Path(options.runs[0])
-    target = options.out or (first if first.is_dir() else folders[0].path) / "report.html"
+    target = (
+        local_path("--out", options.out)
+        if options.out
+        else (first if first.is_dir() else folders[0].path) / "report.html"
+    )
     try:
         write_atomically(target, report_page(folders))
     except OSError as error:

@@ -46,6 +46,10 @@ class Examples(Sequence[Any]):
     def sizes(self, padded: bool = False) -> NDArray[np.int64]:
         return np.concatenate([cache.sizes(padded) for cache in self.caches])[self.chosen]
 
+    def fingerprint(self) -> str:
+        digests = "".join(cache.summary.digest for cache in self.caches)
+        return hashlib.sha256(digests.encode() + self.chosen.tobytes()).hexdigest()
+
     def counts(self) -> list[int]:
         """How many come from each cache."""
         return [int(count) for count in np.diff(np.searchsorted(self.chosen, self.starts))]
@@ -109,5 +113,4 @@ class Corpus:
         return self.summaries[0].vocabulary
 
     def fingerprint(self) -> str:
-        digests = "".join(cache.summary.digest for cache in self.sources)
-        return hashlib.sha256(digests.encode() + self.train.chosen.tobytes()).hexdigest()
+        return self.train.fingerprint()

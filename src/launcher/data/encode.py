@@ -17,7 +17,7 @@ from launcher.data.tally import Notice, Remarks, Tally
 from launcher.data.tokenise import Tokeniser, Turn
 from launcher.data.tokenised import IGNORED
 from launcher.errors import Refusal
-from launcher.models.scores import pad_token
+from launcher.models.scores import appended_tokens, pad_token
 from launcher.spec.schema import Spec
 
 _BATCH_CHARACTERS = 2**18
@@ -95,6 +95,7 @@ class Encoder:
         self.tally = Tally()
         self._unfinished: list[int] = []
         self.scores, self.pad = spec.chosen_objective.scores, pad_token(tokenizer)
+        self.appended = appended_tokens(tokenizer) if self.scores else []
         self.closing = self._after_last_answer(tokenizer, spec) if self.scores and self.templated else []
 
     def _after_last_answer(self, tokenizer: Any, spec: Spec) -> list[int]:
@@ -104,9 +105,14 @@ class Encoder:
         last = max((at for at, token in enumerate(ids) if token in self.added_tokens), default=len(ids))
         return ids[last + 1 :]
 
-    def _scored(self, ids: Any) -> Tokens:
+    def _scored(self, ids: Any, read: _Read) -> Tokens:
         """Only the token that transformers takes the score from is marked: the last that is not padding."""
-        ids = np.array(ids, dtype=np.int32)[: self.data.max_length]
+        limit, ids = self.data.max_length, [*ids, *self.closing] if read.sides else list(ids)
+        # A template's text is tokenised with no additions. To any other, the tokenizer appends its own, even if cut.
+        is_plain = read.document or (read.sides and not self.templated)
+        if is_plain and self.appended and (read.document or ids[-len(self.appended) :] != self.appended):
+            ids = ids[: limit - len(self.appended)] + self.appended
+        ids = np.array(ids[:limit], dtype=np.int32)
         return Tokens(ids, np.arange(len(ids)) == max(np.flatnonzero(ids != self.pad), default=0))
 
     def prompt(self, text: str, as_dialogue: bool) -> list[int]:
@@ -220,8 +226,7 @@ class Encoder:
                 continue
             self._keep(read, [sequence.ids for example in examples for sequence in example])
             if self.scores:
-                closing = self.closing if read.sides else []
-                examples = [tuple(self._scored([*each.ids, *closing]) for each in example) for example in examples]
+                examples = [tuple(self._scored(each.ids, read) for each in example) for example in examples]
             yield examples if read.label is None else [Labelled.of(example, read.label) for example in examples]
 
     def _keep(self, read: _Read, sequences: list[Any]) -> None:

@@ -18,6 +18,7 @@ from launcher.data.rows import Row
 from launcher.data.sources import Opened, open_source
 from launcher.errors import Refusal
 from launcher.files import building_folder, locked
+from launcher.models.scores import appended_tokens
 from launcher.models.tokenizer import stop_tokens
 from launcher.spec.schema import Source, Spec
 
@@ -54,6 +55,7 @@ def _cache(spec: Spec, source: Source, tokenizer: Any, limit: int | None, progre
             objective.scores and tokenizer.pad_token_id,
         ),
         *(objective.scores, opened.classes),
+        *(appended_tokens(tokenizer) if objective.scores else ()),
     ]
     folder = Path(spec.hardware.cache_dir, "tokens", hashlib.sha256(json.dumps(key).encode()).hexdigest()[:24])
     if is_whole(folder):

@@ -58,8 +58,11 @@ def fully_trained(model: nn.Module, lora: Lora) -> list[str]:
     return list(dict.fromkeys(named + tied))
 
 
-def peft_config(model: Any, lora: Lora) -> Any:
-    """Settings that stock peft turns into the same layers."""
+def peft_config(model: Any, lora: Lora, by_full_names: bool = False) -> Any:
+    """Settings that stock peft turns into the same layers.
+
+    `by_full_names` makes peft refuse a class that names them otherwise. It would only warn, and run the bare base.
+    """
     whole = fully_trained(model, lora)
     linear = {name: module for name, module in language_modules(model).items() if is_linear(module)}
     wanted = [target for target in lora.targets if target != "all-linear"]
@@ -85,7 +88,7 @@ def peft_config(model: Any, lora: Lora) -> Any:
         lora_alpha=int(lora.alpha) if lora.alpha.is_integer() else lora.alpha,
         lora_dropout=lora.dropout,
         use_dora=lora.dora,
-        target_modules=leaves if exact else targets,
+        target_modules=leaves if exact and not by_full_names else targets,
         target_parameters=expert_weights,
         fan_in_fan_out=any(is_transposed(linear[name]) for name in targets[:1]),
     )

@@ -12,6 +12,8 @@ from huggingface_hub import errors as hub_errors
 from launcher.errors import Refusal, first_line
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.py"]
+_LICENCES = ["LICEN[CS]E*", "NOTICE*", "USE_POLICY*"]
+_READ_BY_LOADERS = ["*config.json", "tokenizer.json", "tokenizer.model", "chat_template.*"]
 _SAMPLES = 64
 _WEIGHTS = (r"(adapter_)?model([-.].*)?\.safetensors", r"pytorch_model(-.*)?\.bin")
 
@@ -39,6 +41,13 @@ def local_folder(name: str) -> Path:
 def location(name: str) -> str:
     """What stock transformers and peft would load it by."""
     return str(local_folder(name)) if is_local(name) else name
+
+
+def public_name(place: str) -> str:
+    """What a file that may be published calls a model: its id on the hub, or its folder's name."""
+    if cached := re.search(r"/models--([^/]+)--([^/]+)/snapshots/[0-9a-f]{40}$", place):
+        return f"{cached[1]}/{cached[2]}"
+    return Path(place).name if is_local(place) else place
 
 
 def _refusal(name: str, revision: str | None, error: Exception) -> Refusal:
@@ -124,6 +133,22 @@ def snapshot(name: str, revision: str | None, *, weights: bool, marker: str = "c
             raise _refusal(name, revision, error) from None
     if weights and not _has_weights(folder):
         raise Refusal(f"{name} has no whole set of weights (model.safetensors, or all its shards).")
+    return folder
+
+
+def complete_snapshot(name: str, revision: str | None) -> Path:
+    """With every small file that a result is to have. Other programs fill the cache only with what they read."""
+    folder = snapshot(name, revision, weights=False)
+    if is_local(name):
+        return folder
+    options: dict[str, Any] = {"revision": folder.name, "ignore_patterns": ["*/*"]}
+    try:
+        snapshot_download(name, allow_patterns=_SMALL_FILES + _LICENCES, **options)
+    except Exception as error:
+        try:  # the cache may know which files there are
+            snapshot_download(name, allow_patterns=_READ_BY_LOADERS, local_files_only=True, **options)
+        except Exception:
+            raise _refusal(name, revision, error) from None
     return folder
 
 

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 import transformers
 from accelerate import init_empty_weights
-from safetensors import safe_open
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, GenerationConfig
 
 from launcher.errors import Refusal, first_line
@@ -45,12 +44,17 @@ def build(config: Any, dtype: torch.dtype, trust_remote_code: bool, whole: bool 
         raise Refusal(f"cannot build {config.model_type} as a causal language model: {first_line(error)}") from None
 
 
+def empty_model(config: Any, trust_remote_code: bool, whole: bool = False) -> Any:
+    """On the meta device: its layers, names and shapes."""
+    with torch.device("meta"):
+        return build(config, torch.float32, trust_remote_code, whole)
+
+
 def load_mapped(
     folder: Path,
     config: Any,
     dtype: torch.dtype,
     trust_remote_code: bool,
-    whole: bool = False,
     towers: bool = True,
     head: bool = True,
 ) -> Any:
@@ -60,7 +64,7 @@ def load_mapped(
     a node share one page cache.
     """
     with init_empty_weights(include_buffers=False), torch.random.fork_rng(devices=[]):  # adapters start from the seed
-        model = build(config, dtype, trust_remote_code, whole)
+        model = build(config, dtype, trust_remote_code)
     found = for_model(dequantised(mapped_tensors(folder), config, dtype), model)
     missing = model.state_dict().keys() - found.keys()
     for name, stored in found.items():
@@ -103,23 +107,3 @@ def _fill(model: Any, name: str, stored: Stored, folder: Path) -> None:
         leaf,
         as_parameter(stored, place.requires_grad) if isinstance(place, torch.nn.Parameter) else value_of(stored),
     )
-
-
-def stored_tensors(folder: Path, name: str) -> list[torch.Tensor]:
-    """The tensors whose names end so in the folder's safetensors files, mapped rather than read."""
-    found = []
-    for path in folder.glob("model*.safetensors"):
-        with safe_open(path, "pt") as file:
-            keys = file.keys()
-            found += [file.get_tensor(key) for key in keys if f".{key}".endswith(f".{name}")]
-    return found
-
-
-@torch.no_grad()
-def grow_vocabulary(model: Any, size: int) -> None:
-    """New tokens start as the mean of the old, which leaves the model's predictions nearly as they were."""
-    rows = model.get_input_embeddings().weight.shape[0]
-    if size > rows:
-        model.resize_token_embeddings(size, mean_resizing=False)
-        for layer in (model.get_input_embeddings(), model.get_output_embeddings()):
-            layer.weight[rows:] = layer.weight[:rows].mean(dim=0, dtype=torch.float32)

@@ -96,6 +96,11 @@ def _method(settings: Settings) -> str:
     return str(settings.get("format") if method == "compressed-tensors" else method)
 
 
+def stored_method(config: Any) -> str | None:
+    """The config's own name for its format."""
+    return _method(settings) if (settings := _settings(config)) else None
+
+
 def stored_format(config: Any) -> str | None:
     """None if the checkpoint is not quantised. Refuses a format that cannot be read."""
     if not (settings := _settings(config)):

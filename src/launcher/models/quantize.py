@@ -18,7 +18,7 @@ from launcher.models.blocks import find_blocks
 from launcher.models.deferred import materialise
 from launcher.models.experts import fused_experts, is_taken_over, weight_names
 
-_MOST_ELEMENTS = 2**30  # in one tensor, as the kernels index with 32 bits
+MOST_ELEMENTS = 2**30  # in one tensor, as the kernels index with 32 bits
 _OUTLIER_THRESHOLD = 6.0  # as in the LLM.int8() paper and in transformers
 
 
@@ -115,7 +115,7 @@ class QuantizedExperts(nn.ModuleList):
     """Stands where a tensor of fused experts was. Their matrices are stacked into one tall layer, or a few."""
 
     def __init__(self, weights: Tensor, kind: type[QuantizedLinear], as_bytes: bool) -> None:
-        stacks = weights.split(max(1, _MOST_ELEMENTS // weights[0].numel()))
+        stacks = weights.split(max(1, MOST_ELEMENTS // weights[0].numel()))
         super().__init__(kind(stack.flatten(0, 1).contiguous(), None, as_bytes) for stack in stacks)
         self.shape = weights.shape
 
@@ -157,15 +157,26 @@ def _frozen_experts(block: nn.Module) -> Iterator[tuple[Any, str, Tensor]]:
                 yield experts, name, weights.mT if experts.is_transposed else weights
 
 
-def round_as_trained(model: nn.Module, method: str, dtype: torch.dtype) -> None:
-    """Give plain layers the values that their quantised forms had, which are what the adapters were fitted to."""
-    for block in find_blocks(model).values() if method in FORMATS else ():
-        for _, layer, matrix in _frozen_layers(block):
-            rounded = FORMATS[method](matrix.to(dtype).contiguous(), None).weight
-            layer.weight.data = (rounded.T if is_transposed(layer) else rounded).contiguous()
-        for experts, name, weights in _frozen_experts(block):
-            rounded = QuantizedExperts(weights.to(dtype), FORMATS[method], False).weight
-            getattr(experts, name).data = (rounded.mT if experts.is_transposed else rounded).contiguous()
+def quantized_weights(model: nn.Module, with_experts: bool) -> dict[str, bool]:
+    """The frozen weights that a quantising method rounds, and whether each is held as inputs by outputs."""
+    found = {}
+    for prefix, block in find_blocks(model).items():
+        for name, layer, _ in _frozen_layers(block):
+            found[f"{prefix}.{name}.weight"] = is_transposed(layer)
+        for name, experts in fused_experts(block).items() if with_experts else ():
+            frozen = [leaf for leaf in weight_names(experts) if not getattr(experts, leaf).requires_grad]
+            found |= {f"{prefix}.{name}.{leaf}": experts.is_transposed for leaf in frozen}
+    return found
+
+
+def as_quantized(weight: Tensor, method: str, transposed: bool) -> Tensor:
+    """The values that its quantised form has, which are what the adapters were fitted to."""
+    matrices = weight.mT if transposed else weight
+    kind = FORMATS[method]
+    rounded = (
+        QuantizedExperts(matrices, kind, False) if weight.ndim == 3 else kind(matrices.contiguous(), None)
+    ).weight
+    return (rounded.mT if transposed else rounded).contiguous()
 
 
 def quantize_block(

@@ -4,6 +4,8 @@ A page fault on a mapped file is a small read that waits for the server, which o
 read is large and sequential, and leaves the same pages in the cache.
 """
 
+import ctypes
+import re
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -12,6 +14,9 @@ from typing import NamedTuple
 from torch import Tensor
 
 _READ_BYTES = 2**24
+_LIBRARY = re.compile(r"\.so(\.[\d.]+)?$|^/dev/(?!shm/)")
+_MADV_PAGEOUT = 21
+_madvise = ctypes.CDLL(None).madvise
 
 
 class Extent(NamedTuple):
@@ -20,15 +25,20 @@ class Extent(NamedTuple):
     size: int
 
 
-def _mapped_files() -> list[tuple[range, str, int]]:
-    """The addresses, path and file offset of each of this process's mappings of a file that can still be opened."""
+def _mapped_weights() -> list[tuple[range, str, int]]:
+    """The addresses, path and file offset of each file that this process has mapped, apart from libraries."""
     found = []
     for line in Path("/proc/self/maps").read_text(errors="surrogateescape").splitlines():
         addresses, _, offset, _, _, *path = line.split(maxsplit=5)
-        if path and Path(path[0]).is_file():
+        if path and path[0].startswith("/") and not _LIBRARY.search(path[0]):
             start, end = (int(address, 16) for address in addresses.split("-"))
             found.append((range(start, end), path[0], int(offset, 16)))
     return found
+
+
+def _mapped_files() -> list[tuple[range, str, int]]:
+    """Those that can still be opened."""
+    return [each for each in _mapped_weights() if Path(each[1]).is_file()]
 
 
 def _extents(tensors: Iterable[Tensor], mapped: list[tuple[range, str, int]]) -> list[Extent]:
@@ -53,6 +63,19 @@ def _read(extents: list[Extent]) -> None:
 
 def read_now(tensors: Iterable[Tensor]) -> None:
     _read(_extents(tensors, _mapped_files()))
+
+
+def is_mapped(tensor: Tensor) -> bool:
+    return any(tensor.data_ptr() in addresses for addresses, *_ in _mapped_weights())
+
+
+def release_pages() -> None:
+    """Take the mapped weights out of this process's resident memory, which Slurm may hold to a limit.
+
+    No value is lost: a page is read again if it is needed.
+    """
+    for addresses, *_ in _mapped_weights():
+        _madvise(ctypes.c_void_p(addresses.start), ctypes.c_size_t(len(addresses)), _MADV_PAGEOUT)
 
 
 def reading_ahead(units: list[list[Tensor]]) -> Iterator[None]:

@@ -35,6 +35,13 @@ def pad_token(tokenizer: Any) -> int:
     return int(tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id)
 
 
+def appended_tokens(tokenizer: Any) -> list[int]:
+    """What the tokenizer itself puts behind a text, such as an end token. A classifier is then read there."""
+    encoding = tokenizer.backend_tokenizer.encode("a")
+    last = max(at for at, sequence in enumerate(encoding.sequence_ids) if sequence is not None)
+    return list(encoding.ids[last + 1 :])
+
+
 def head_settings(classes: Sequence[str], pad: int) -> dict[str, Any]:
     numbered = dict(enumerate(classes or ["LABEL_0"]))
     return dict(zip(HEAD_SETTINGS, (numbered, {name: index for index, name in numbered.items()}, pad), strict=True))

@@ -3,6 +3,8 @@
 import copy
 import pickle
 import zipfile
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -68,22 +70,61 @@ def _converted(converter: Any, target: str, parts: list[Part], model: Any) -> di
     return {name: Deferred(each.shape, each.dtype, sources, partial(make, name)) for name, each in shapes.items()}
 
 
-def for_model(stored: dict[str, Stored], model: Any) -> dict[str, Stored]:
+@dataclass(frozen=True)
+class Source:
+    """Tensors of the files, and the model's weights that they are. Most are one and one; fused experts are many."""
+
+    keys: list[str]
+    weights: dict[str, Stored]
+    as_stored: Callable[[dict[str, Tensor]], dict[str, Tensor]]
+    """From values for all of `weights` to the files' tensors."""
+
+
+def _renamed(key: str, name: str, stored: Stored) -> Source:
+    return Source([key], {name: stored}, lambda values: {key: values[name]})
+
+
+def _unconvert(converter: Any, parts: list[Part], model: Any, values: dict[str, Tensor]) -> dict[str, Tensor]:
+    reverse = converter.reverse_transform()
+    for name in sorted(values, key=dot_natural_key):
+        target, pattern = reverse.rename_source_key(name)
+        reverse.add_tensor(target, name, pattern, values[name])
+    made = reverse.convert(target, model=model, config=model.config)
+    # Their names lack the files' other renamings, so they are paired with the files' by pattern and order.
+    waiting: dict[str, list[Tensor]] = {}
+    for name in sorted(made, key=dot_natural_key):
+        tensor = made[name][0] if isinstance(made[name], list) else made[name]
+        waiting.setdefault(converter.rename_source_key(name)[1], []).append(tensor)
+    return {key: waiting[pattern].pop(0) for key, pattern, _ in parts}
+
+
+def sources_for(stored: dict[str, Stored], model: Any) -> list[Source]:
     """By transformers' own rules for renaming and fusing. Keys for which the model has no place are left out."""
     rules, places, prefix = get_model_conversion_mapping(model), model.state_dict(), model.base_model_prefix
     renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
     converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
-    found, conversions = dict[str, Stored](), dict[str, list[Part]]()
+    found, conversions = list[Source](), dict[str, list[Part]]()
     for key in sorted(stored, key=dot_natural_key):
         target, pattern = rename_source_key(key, renamings, converters, prefix, places)
         if target not in places and key in places:
             target, pattern = key, None
         if target in places and pattern is None:
-            found[target] = stored[key]
+            found.append(_renamed(key, target, stored[key]))
         elif target in places:
             conversions.setdefault(target, []).append((key, pattern, stored[key]))
     by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
     pristine = copy.deepcopy(model) if conversions else None  # rules look at it later, when this one has adapters
     for target, parts in conversions.items():
-        found |= _converted(by_pattern[parts[0][1]], target, parts, pristine)
+        converter, keys = by_pattern[parts[0][1]], [key for key, *_ in parts]
+        weights = _converted(converter, target, parts, pristine)
+        found.append(Source(keys, weights, partial(_unconvert, converter, parts, pristine)))
     return found
+
+
+def for_model(stored: dict[str, Stored], model: Any) -> dict[str, Stored]:
+    return {name: weight for source in sources_for(stored, model) for name, weight in source.weights.items()}
+
+
+def stored_tensors(folder: Path, name: str) -> list[Tensor]:
+    """Those whose names end so."""
+    return [tensor for key, tensor in mapped_tensors(folder).items() if f".{key}".endswith(f".{name}")]

@@ -1,13 +1,9 @@
 """Multimodal checkpoints, tuned on text. Their towers stay in the files until the result is written."""
 
-import shutil
-from pathlib import Path
 from typing import Any
 
 from torch import nn
 from transformers import PreTrainedModel
-
-_PROCESSOR_FILES = ("*processor_config.json", "processing_*.py", "image_processing_*.py")
 
 
 def is_multimodal(config: Any) -> bool:
@@ -42,16 +38,23 @@ def _drop_unreached(module: nn.Module, reached: set[nn.Module]) -> None:
             setattr(inner, name, None)
 
 
-def put_back(text_model: Any, whole: Any) -> None:
-    """For checkpoints whose language model transformers loads as a class of its own."""
-    whole.get_decoder().base_model.load_state_dict(text_model.get_decoder().base_model.state_dict(), assign=True)
-    whole.get_output_embeddings().load_state_dict(text_model.get_output_embeddings().state_dict(), assign=True)
-    if text_model.get_output_embeddings().weight is text_model.get_input_embeddings().weight:
-        whole.get_output_embeddings().weight = whole.get_input_embeddings().weight
-    whole.generation_config = text_model.generation_config
+class Renamer:
+    """From one class's names for a checkpoint's weights to another's.
+
+    transformers loads some multimodal checkpoints as their language model alone, which has its layers elsewhere.
+    """
+
+    def __init__(self, source: Any, target: Any) -> None:
+        self.moves = {} if type(source) is type(target) else dict(zip(_places(source), _places(target), strict=True))
+
+    def __call__(self, name: str) -> str:
+        for old, new in self.moves.items():
+            if f"{name}.".startswith(f"{old}."):
+                return new + name.removeprefix(old)
+        return name
 
 
-def copy_processor(source: Path, target: Path) -> None:
-    for pattern in _PROCESSOR_FILES:
-        for file in source.glob(pattern):
-            shutil.copyfile(file, target / file.name)
+def _places(model: Any) -> tuple[str, str]:
+    """Of the language model's layers and of its head."""
+    names = {module: name for name, module in model.named_modules()}
+    return names[model.get_decoder().base_model], names[model.get_output_embeddings()]

@@ -38,8 +38,17 @@ class Objective(ABC):
         return False
 
     @property
+    def compares_distributions(self) -> bool:
+        """Whether it compares the model with the reference over the whole vocabulary, and not only at the targets."""
+        return False
+
+    @property
     def named_classes(self) -> tuple[str, ...]:
         return ()
+
+    def naming_classes(self, names: Sequence[str]) -> dict[str, tuple[str, ...]]:
+        """The keys that would make these its `named_classes`."""
+        return {}
 
     def before_passes(self, examples: Iterable[Example], measure: Measure) -> None:  # noqa: B027
         """Gets all the examples of a step or an evaluation, for what must not depend on how they are split."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, ClassVar
 
 from launcher.objectives.base import Objective
@@ -15,7 +16,7 @@ if TYPE_CHECKING:
 
 class Settings(Section):
     labels: tuple[Text, ...] = ()
-    """The classes in order. Rows give these names, or their numbers from 0. By default those of the data."""
+    """The classes in order. Rows give these names, or their numbers from 0. By default the model's, or the data's."""
 
 
 class Classify(Objective):
@@ -25,6 +26,9 @@ class Classify(Objective):
     @property
     def named_classes(self) -> tuple[str, ...]:
         return tuple(self.spec.get("classify.labels"))
+
+    def naming_classes(self, names: Sequence[str]) -> dict[str, tuple[str, ...]]:
+        return {"classify.labels": tuple(names)}
 
     def describe(self) -> str:
         return "classification"

@@ -25,6 +25,10 @@ class Sft(Objective):
     def needs_reference(self) -> bool:
         return bool(self.spec.get("kl.beta"))
 
+    @property
+    def compares_distributions(self) -> bool:
+        return self.needs_reference
+
     def describe(self) -> str | None:
         return f"KL penalty, beta {self.spec.get('kl.beta'):g}" if self.needs_reference else None
 

@@ -2,7 +2,17 @@
 
 from typing import Any
 
-from launcher.optimizers.base import Optimizer
+from launcher.optimizers.base import EXACT_STATE, Optimizer
+
+
+def with_exact_groups(kind: Any) -> Any:
+    """bitsandbytes' own overrides go by tensor, and ZeRO replaces a group's tensors with one of its own."""
+
+    class WithExactGroups(kind):
+        def get_config(self, gindex: int, pindex: int, group: dict[str, Any]) -> Any:
+            return super().get_config(gindex, pindex, group) | ({"optim_bits": 32} if group.get(EXACT_STATE) else {})
+
+    return WithExactGroups
 
 
 class AdamW8bit(Optimizer):
@@ -15,8 +25,8 @@ class AdamW8bit(Optimizer):
     def build(self, groups: list[dict[str, Any]], betas: tuple[float, float]) -> Any:
         from bitsandbytes import optim
 
-        return optim.AdamW8bit(groups, lr=0.0, betas=betas)
+        return with_exact_groups(optim.AdamW8bit)(groups, lr=0.0, betas=betas)
 
-    def state_bytes(self, elements: int, in_small_tensors: int, element_bytes: int) -> float:
-        # Small tensors keep fp32 moments. The others take two bytes, and two fp32 scales for each block of 256.
-        return 8 * in_small_tensors + (2 + 8 / 256) * (elements - in_small_tensors)
+    def state_bytes(self, elements: int, exact_elements: int, element_bytes: int) -> float:
+        # Small tensors and embeddings keep fp32 moments. The others take two bytes, and two scales for each 256.
+        return 8 * exact_elements + (2 + 8 / 256) * (elements - exact_elements)

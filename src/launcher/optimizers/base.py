@@ -7,6 +7,8 @@ from typing import Any, ClassVar, NamedTuple
 from launcher.mesh import Mesh
 
 PORTABLE = "portable"
+EXACT_STATE = "exact_state"
+"""Set in a parameter group whose state an 8-bit optimizer is to keep in 32 bits."""
 
 
 class Matrix(NamedTuple):
@@ -45,8 +47,8 @@ class Optimizer(ABC):
     def take_matrices(self, optimizer: Any, matrices: list[Matrix], dtype: Any) -> None:  # noqa: B027
         """Called with what `build` made, if there are `matrix_moments`. `dtype` is the one to compute in."""
 
-    def state_bytes(self, elements: int, in_small_tensors: int, element_bytes: int) -> float:
-        """Of one whole copy, for parameters of `element_bytes` each. Small tensors have fewer than 4,096 elements."""
+    def state_bytes(self, elements: int, exact_elements: int, element_bytes: int) -> float:
+        """Of one whole copy, for parameters of `element_bytes` each. The exact elements' state is never quantised."""
         return len(self.moments) * element_bytes * elements
 
     def warnings(self, device_type: str, mesh: Mesh) -> Iterator[str]:

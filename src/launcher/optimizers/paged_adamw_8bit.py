@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from launcher.mesh import Mesh
-from launcher.optimizers.adamw_8bit import AdamW8bit
+from launcher.optimizers.adamw_8bit import AdamW8bit, with_exact_groups
 
 
 class PagedAdamW8bit(AdamW8bit):
@@ -13,7 +13,7 @@ class PagedAdamW8bit(AdamW8bit):
 
         if not groups[0]["params"][0].is_cuda:
             return super().build(groups, betas)
-        return optim.PagedAdamW8bit(groups, lr=0.0, betas=betas)
+        return with_exact_groups(optim.PagedAdamW8bit)(groups, lr=0.0, betas=betas)
 
     def warnings(self, device_type: str, mesh: Mesh) -> Iterator[str]:
         if device_type == "cpu":

@@ -92,7 +92,9 @@ class Fitter:
     def __init__(self, spec: Spec, inventory: Inventory, workload: Workload, layout: Layout, tiled: bool) -> None:
         self.spec, self.inventory, self.workload, self.layout, self.tiled = spec, inventory, workload, layout, tiled
         self.context = layout.mesh.context
-        self.memory = MemoryModel(workload, layout, spec.train.chosen_optimizer, inventory.device_type)
+        self.memory = MemoryModel(
+            workload, layout, spec.train.chosen_optimizer, inventory.device_type, spec.train.exact_embedding_state
+        )
         cards = inventory.cards
         flash = bool(cards) and min(card.capability for card in cards) >= (8, 0) and spec.speed.flash_attention
         fused = planned_fusions(spec, inventory.device_type, layout.preset, workload.fusions)

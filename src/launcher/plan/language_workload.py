@@ -15,12 +15,14 @@ from launcher.models.adapter_files import CHANGES_FILE
 from launcher.models.blocks import find_blocks
 from launcher.models.config import find_config, for_training, random_settings
 from launcher.models.experts import fused_experts
-from launcher.models.load import build, has_whole_class
+from launcher.models.load import build, empty_model, has_whole_class
 from launcher.models.place import DTYPES
 from launcher.models.prequantized import stored_format
+from launcher.models.quantize import FORMATS
 from launcher.models.scores import as_classifier
 from launcher.models.tiles import find_mlps
 from launcher.models.towers import drop_towers, is_multimodal
+from launcher.plan.estimate.memory import PROCESS_BYTES, SHARD_BYTES
 from launcher.plan.lengths import length_warnings, unscaled_length
 from launcher.plan.skeleton import make_fake, thin_out
 from launcher.plan.workload import Facts, Pass, Workload
@@ -178,6 +180,7 @@ def _workload(
         reasons={"packing": packing_reason} | ({} if objective.scores else {"chunked_loss": loss_reason}),
     )
     _note_model(workload, spec, config, empty)
+    _size_result(workload, spec, config, empty)
     if data is None:
         workload.assumptions.append(f"The data was not read: every example is taken to have {longest:,} tokens.")
     if spec.model.dropout and random_settings(config):
@@ -191,6 +194,22 @@ def _workload(
     if spec.model.router_loss:
         workload.variations.append("the router's balancing loss, which is taken for each micro-batch")
     return workload
+
+
+def _size_result(workload: Workload, spec: Spec, config: Any, model: Any) -> None:
+    width, sizes = DTYPES[workload.precision].itemsize, {name: each.numel() for name, each in model.named_parameters()}
+    fused = sum(each.numel() for experts in fused_experts(model).values() for each in experts.parameters())
+    # A weight passes through fp32 with its update, or in the proof with its 16-bit self; and there is a second process.
+    workload.writing_bytes = 10 * max(sizes.values()) + PROCESS_BYTES
+    if spec.method == "full":
+        workload.result_bytes = empty_model(config, spec.model.trust_remote_code, whole=True).num_parameters() * width
+        workload.writing_bytes += min(workload.result_bytes, SHARD_BYTES)
+        workload.proof_bytes = fused * width
+    elif spec.method in FORMATS and not stored_format(config):
+        workload.proof_bytes = fused * width + (sum(sizes.values()) - fused) * FORMATS[spec.method].bits // 8
+    else:
+        is_cast = stored_format(config) or config.dtype != DTYPES[workload.precision]
+        workload.proof_bytes = (sum(sizes.values()) if is_cast else fused) * width
 
 
 def _note_model(workload: Workload, spec: Spec, config: Any, model: Any) -> None:

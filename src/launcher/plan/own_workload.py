@@ -4,7 +4,6 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import torch
 from torch import nn
 
 from launcher.data.micro_batches import MicroBatcher
@@ -15,7 +14,7 @@ from launcher.models.blocks import find_blocks
 from launcher.plan.skeleton import make_fake
 from launcher.plan.workload import Facts, Pass, Workload
 from launcher.spec.schema import Precision, Spec
-from launcher.tasks.own import build_own_model, describe_error, evaluation_indices, load_task, users_errors
+from launcher.tasks.own import describe_error, empty_own_model, evaluation_indices, load_task, users_errors
 from launcher.tasks.protocol import Task
 from launcher.units import listed, size
 
@@ -42,13 +41,14 @@ def own_facts(spec: Spec) -> Facts:
 
 def _workload(task: Task, data: DataFacts, spec: Spec, precision: Precision) -> Workload:
     def build_fake(mode: Any) -> nn.Module:
-        try:
-            with torch.device("meta"):
-                model = build_own_model(task, spec)
-        except Exception as error:  # it may load weights, which needs real tensors
+        model, error = empty_own_model(task, spec)
+        if error:
             workload.assumptions.append(f"The model was built in RAM to be measured ({describe_error(error)}).")
-            with users_errors("build its model"):
-                model = build_own_model(task, spec)
+        # The result is the whole model, whatever is trained, and it is built a second time to be loaded into.
+        workload.result_bytes = sum(
+            each.numel() * max(4, each.element_size()) for each in (*model.parameters(), *model.buffers())
+        )
+        workload.writing_bytes = 2 * workload.result_bytes
         workload.converted_bytes = sum(each.numel() * each.element_size() for each in model.parameters())
         workload.assumptions.append(
             f"Each rank builds the whole model ({size(workload.converted_bytes)}) in host RAM, then places it."

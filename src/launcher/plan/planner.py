@@ -72,7 +72,7 @@ def make_plan(spec: Spec, inventory: Inventory, facts: Facts) -> Plan:
         host_parts=fit.host_parts,
         host_peak_bytes=sum(fit.host_parts.values()),
         host_capacity_bytes=fit.host_capacity,
-        disk_bytes=fit.memory.disk(_checkpoints_on_disk(spec)),
+        disk_bytes=fit.memory.disk(_checkpoints_on_disk(spec), fit.host_capacity),
         least_bytes=search.least_memory(spec, inventory, fit),
         **forecast(spec, inventory, search.step_of(spec, inventory, fit), facts.rows),
         model=workload.facts,

@@ -94,12 +94,15 @@ class Unit:
     largest_quantized: int
     small_trained: int
     """Trained elements in tensors too small for 8-bit optimizer state."""
+    trained_embeddings: int
+    """Those in embeddings that are larger."""
 
 
 def measure_unit(modules: list[nn.Module]) -> Unit:
     parameters = {id(parameter): parameter for module in modules for parameter in module.parameters(recurse=False)}
     trained = [parameter.numel() for parameter in parameters.values() if parameter.requires_grad]
     frozen = [parameter for parameter in parameters.values() if not parameter.requires_grad]
+    embeddings = {module.weight for module in modules if isinstance(module, nn.Embedding)} - {None}
     layers = [module for module in modules if isinstance(module, QuantizedLinear)]
     quantized = [layer.in_features * layer.out_features for layer in layers]
     scales = sum(math.ceil(size * layer.scale_bytes_per_weight) for size, layer in zip(quantized, layers, strict=True))
@@ -113,4 +116,5 @@ def measure_unit(modules: list[nn.Module]) -> Unit:
         largest_trained=max(trained, default=0),
         largest_quantized=max(quantized, default=0),
         small_trained=sum(size for size in trained if size < 4096),
+        trained_embeddings=sum(each.numel() for each in embeddings if each.requires_grad and each.numel() >= 4096),
     )

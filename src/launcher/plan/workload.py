@@ -67,6 +67,12 @@ class Workload:
     chunked_loss: bool = False
     converted_bytes: int = 0
     """Weights that each rank holds in host RAM while it loads."""
+    result_bytes: int = 0
+    """What the result takes on disk, where it is a whole model."""
+    writing_bytes: int = 0
+    """The host RAM that writing and proving it needs."""
+    proof_bytes: int = 0
+    """Weights that stock libraries convert as they load it. They go to disk as far as RAM is short."""
     reasons: dict[str, str] = field(default_factory=dict)
     assumptions: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)

@@ -27,7 +27,11 @@ class Counters(BaseModel):
     best_step: int | None = None
     best_eval_loss: float | None = None
     stale_evaluations: int = 0
-    """Those since the best, for `eval.patience`."""
+    """Those since the last gain, for `eval.patience`."""
+    eval_loss_before: float | None = None
+    """The untuned model's."""
+    eval_fingerprint: str | None = None
+    """Of the examples that these losses were measured on."""
     ended_of: int | None = None
     """Where the task or `eval.patience` ended the run here, how many steps it was to have."""
 
@@ -103,15 +107,25 @@ def newest_complete(folder: RunFolder) -> Checkpoint | None:
     return next((each for each in list_checkpoints(folder) if not each.damage(contents=False)), None)
 
 
+def best_kept(folder: RunFolder) -> Checkpoint | None:
+    """The one with the lowest evaluation loss, unless it was never saved or has been pruned."""
+    newest = newest_complete(folder)
+    best = newest and newest.manifest().counters.best_step
+    return next((each for each in list_checkpoints(folder) if each.step == best), None)
+
+
+def result_choice(folder: RunFolder) -> str:
+    """Which checkpoint `model/` is made from. `eval.patience` may have been added after the best one had gone."""
+    return "best" if folder.plan().spec.eval.patience and best_kept(folder) else "last"
+
+
 def choose(folder: RunFolder, which: str) -> tuple[Checkpoint, list[str]]:
     """The whole checkpoint for `last`, `best` or a step, and notes on damaged ones that were passed over."""
     found, notes = list_checkpoints(folder), list[str]()
     if which == "best":
-        newest = newest_complete(folder)
-        best = newest and newest.manifest().counters.best_step
-        if not best or best not in [each.step for each in found]:
+        if not (best := best_kept(folder)):
             raise Refusal(f"{folder.path} kept no best checkpoint.", "Train with checkpoint.keep_best=true.")
-        which = str(best)
+        which = str(best.step)
     for checkpoint in found:
         if which in ("last", str(checkpoint.step), checkpoint.path.name):
             if (damage := checkpoint.damage()) is None:

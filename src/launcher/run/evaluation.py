@@ -5,6 +5,7 @@ import json
 from pydantic import BaseModel
 
 from launcher.run.folder import RunFolder
+from launcher.units import counted
 
 
 class Answer(BaseModel):
@@ -21,6 +22,18 @@ class Evaluation(BaseModel):
     examples: int
     metrics: dict[str, float]
     answers: list[Answer] = []
+    cut: int = 0
+    """Examples that lost their end to `data.max_length`."""
+    left_out: int = 0
+    """Rows of the data that gave no example."""
+
+    @property
+    def counts(self) -> str:
+        """What the metrics are of."""
+        told = [counted(self.examples, "example")]
+        told += [f"{self.cut:,} of them cut short"] if self.cut else []
+        told += [f"{len(self.answers):,} answered"] if 0 < len(self.answers) < self.examples else []
+        return ", ".join(told + ([f"{counted(self.left_out, 'more row')} left out"] if self.left_out else []))
 
     @property
     def name(self) -> str:
@@ -31,6 +44,17 @@ def kept_evaluations(folder: RunFolder) -> list[Evaluation]:
     """Those of the last `launch eval`."""
     file = folder.evaluation_file
     return list(map(Evaluation.model_validate, json.loads(file.read_bytes()))) if file.is_file() else []
+
+
+def worse_warning(before: float, after: float) -> str | None:
+    if after <= before:
+        return None
+    return f"This model is worse than the untuned one: the evaluation loss rose from {before:.4f} to {after:.4f}."
+
+
+def comparison_warning(evaluations: list[Evaluation]) -> str | None:
+    losses = [each.metrics["eval_loss"] for each in evaluations]
+    return worse_warning(*losses) if len(losses) == 2 else None
 
 
 def metric_rows(evaluations: list[Evaluation]) -> list[list[str]]:

@@ -49,6 +49,8 @@ class RunFolder:
         self.checkpoints = self.path / "checkpoints"
         self.model = self.path / "model"
         self.inputs = self.path / "inputs"
+        self.base_file = self.path / "base_model.txt"
+        """Where a local base lies. The result's own files do not say, as they may be published."""
         self.task_source = self.path / "task"
         self.control = self.path / ".control"
         self.evaluation_request = self.control / "evaluate.json"
@@ -72,7 +74,9 @@ class RunFolder:
                 raise Refusal(
                     f"{self.plan_file} has format {version}, and this version reads {PLAN_FORMAT}. Upgrade launch."
                 )
-            saved["spec"]["lora"].setdefault("experts", "stock")  # as the first release ran them
+            # A run goes on as it began, where a default has changed since.
+            saved["spec"]["lora"].setdefault("experts", "stock")
+            saved["spec"]["train"].setdefault("exact_embedding_state", False)
             return Plan.model_validate_json(json.dumps(saved))
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise Refusal(f"cannot read {self.plan_file}: {first_line(error)}") from None

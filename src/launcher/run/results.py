@@ -2,12 +2,14 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
 from launcher.files import remove_folder, write_atomically
 from launcher.plan.schema import Plan
-from launcher.run.checkpoints import newest_complete
+from launcher.run.checkpoints import Checkpoint, newest_complete
+from launcher.run.evaluation import worse_warning
 from launcher.run.folder import RunFolder
-from launcher.run.journal import newest_first
+from launcher.run.journal import Tail, newest_first
 from launcher.spec.schema import Spec
 
 _EARLIER = "model-step-"
@@ -47,10 +49,43 @@ def with_result_warnings(plan: Plan) -> Plan:
     return plan.model_copy(update={"warnings": (*plan.warnings, *found)})
 
 
+def base_name(place: str, working_dir: str) -> str:
+    """What an adapter's config calls its base. It may be published, so it holds no absolute path.
+
+    A folder inside the one that the run was launched from keeps its path from there, which stock peft can load.
+    """
+    from launcher.models.hub import is_local, public_name
+
+    is_near = is_local(place) and Path(place).is_relative_to(working_dir) and working_dir != "/"
+    return str(Path(place).relative_to(working_dir)) if is_near and "/snapshots/" not in place else public_name(place)
+
+
+def note_base(folder: RunFolder, place: str) -> None:
+    write_atomically(folder.base_file, place)
+
+
 def point_result_at(folder: RunFolder, spec: Spec) -> None:
     """An adapter names its base, which stock peft then loads."""
     from launcher.models.hub import location
 
     if (file := folder.model / "adapter_config.json").is_file():
-        base = {"base_model_name_or_path": location(spec.model.name or ""), "revision": spec.model.revision}
+        note_base(folder, place := location(spec.model.name or ""))
+        base = {"base_model_name_or_path": base_name(place, str(Path.cwd())), "revision": spec.model.revision}
         write_atomically(file, json.dumps(json.loads(file.read_bytes()) | base, indent=2))
+
+
+def step_metrics(folder: RunFolder, step: int) -> dict[str, Any]:
+    return next((line for line in newest_first(folder.metrics_file) if line["step"] == step), {})
+
+
+def loss_before(folder: RunFolder, checkpoint: Checkpoint) -> float | None:
+    """The untuned model's, on the examples that this step was evaluated on."""
+    if (loss := checkpoint.manifest().counters.eval_loss_before) is not None:
+        return loss
+    first: dict[str, Any] = next(Tail(folder.metrics_file).read(), {})
+    return first.get("eval_loss_before")
+
+
+def worse_than_untuned(folder: RunFolder, checkpoint: Checkpoint) -> str | None:
+    before, after = loss_before(folder, checkpoint), step_metrics(folder, checkpoint.step).get("eval_loss")
+    return None if before is None or after is None else worse_warning(float(before), float(after))

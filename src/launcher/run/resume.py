@@ -41,8 +41,10 @@ _FIXED = (
     "lora.dora",
     "lora.experts",
     "lora.also_train",
+    "lora.untie_head",
     "model.add_tokens",
     "train.optimizer",
+    "train.exact_embedding_state",
 )
 _FLAG = "To go on all the same, add --allow-changes."
 

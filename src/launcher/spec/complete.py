@@ -6,7 +6,7 @@ from typing import Any
 
 from launcher.decoding import open_text
 from launcher.errors import Refusal
-from launcher.files import matching
+from launcher.files import local_path, matching
 from launcher.spec.schema import Spec
 from launcher.spec.secrets import refuse_secrets
 from launcher.spec.task_keys import check_task_keys
@@ -66,7 +66,7 @@ def _absolute_paths(spec: Spec) -> dict[str, Any]:
         )
     }
     for name in ("output_dir", "hardware.cache_dir", "hardware.runs_dir"):
-        changes[name] = spec.get(name) and _absolute(spec.get(name))
+        changes[name] = spec.get(name) and str(local_path(name, spec.get(name)))
     for name in ("model.name", "model.adapter", "model.chat_template", "reference", "data.path", "eval.path"):
         changes[name] = _absolute_if_local(spec.get(name))
     if (scorer := (spec.eval.score or "").rpartition(":"))[0].endswith(".py"):

@@ -1,6 +1,7 @@
 """Recipe, hardware and overrides, composed by Hydra into one validated Spec."""
 
 import json
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -17,7 +18,7 @@ from omegaconf.errors import OmegaConfBaseException
 from launcher.errors import Refusal, first_line
 from launcher.limits import OverLimit, limited
 from launcher.spec import library
-from launcher.spec.complete import complete
+from launcher.spec.complete import complete, default_learning_rate
 from launcher.spec.keys import all_keys, find_key
 from launcher.spec.layers import COMMAND_LINE, Layer, Override, Pending, command_line_layer, escape, file_layer
 from launcher.spec.schema import Hardware, Spec, set_dotted
@@ -43,6 +44,7 @@ def _merge(arguments: Sequence[Override], base: Spec | None) -> Spec:
     stack.order.append(stack.store(Layer(start.model_dump())))
     if "recipe" in files:
         stack.order.append(stack.store_file("recipe", library.find("recipe", files["recipe"])))
+    recipes_method, from_recipe = stack.method, stack.rate_origin
     if "hardware" in files or base is None:
         stack.order.append(stack.store_file("hardware", library.find("hardware", files.get("hardware", "auto"))))
     for group, name in files.items():
@@ -53,7 +55,23 @@ def _merge(arguments: Sequence[Override], base: Spec | None) -> Spec:
     spec = stack.compose(overrides)
     if "method" not in stack.given and (base is None or "method" in overrides.removed):
         spec = spec.replace({"method": DEFAULT_METHODS[kind_name(spec)]})
+    if recipes_method and from_recipe and from_recipe == stack.rate_origin:
+        spec = _with_rate_for_method(spec, recipes_method, scales_floor="train.min_lr" not in overrides.origins)
     return spec
+
+
+def _with_rate_for_method(spec: Spec, chosen_for: str, scales_floor: bool) -> Spec:
+    """A recipe's learning rate is for its own method. An adapter's would wreck a model that is tuned in full."""
+    factor, train = default_learning_rate(spec.method) / default_learning_rate(chosen_for), spec.train
+    if factor == 1 or not train.lr:
+        return spec
+    rate, floor = (float(f"{each * factor:.6g}") for each in (train.lr, train.min_lr))
+    print(
+        f"The recipe's train.lr={train.lr:g} is for method={chosen_for}, so method={spec.method} gets {rate:g}. "
+        "Set train.lr to choose another.",
+        file=sys.stderr,
+    )
+    return spec.replace({"train.lr": rate, "train.min_lr": floor if scales_floor else train.min_lr})
 
 
 def label(arguments: Sequence[Override]) -> str:
@@ -94,10 +112,16 @@ class _Stack:
         self.stored = 0
         self.pending: dict[str, str] = {}
         self.given: set[str] = set()
+        self.method: str | None = None
+        self.rate_origin: str | None = None
+        """Where `train.lr` was last set."""
 
     def store(self, layer: Layer, defaults: Sequence[str] = ()) -> str:
         tree: dict[str, Any] = {}
         self.given.update(layer.origins)
+        self.rate_origin = layer.origins.get("train.lr", self.rate_origin)
+        if isinstance(method := layer.values.get("method"), str) and "method" in layer.origins:
+            self.method = method
         for name, value in layer.values.items():
             if isinstance(value, Pending):
                 self.pending[name] = layer.origins[name]

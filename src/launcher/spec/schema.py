@@ -83,6 +83,8 @@ class Lora(Section):
     """Train a magnitude for each output too (DoRA)."""
     also_train: tuple[Text, ...] = ()
     """Modules to train in full beside the adapters, such as `embed_tokens,lm_head`."""
+    untie_head: bool = False
+    """Give the output head its own copy of tied embeddings, so that `lora.also_train` can train the two apart."""
     experts: bool | Literal["stock"] = False
     """Adapt fused expert weights too. `stock` leaves them to transformers and peft, and so unquantised."""
 
@@ -213,6 +215,8 @@ class Train(Section):
     """Draw a new order each epoch, rather than keep the file's."""
     optimizer: OptimizerName = "adamw"
     """The 8-bit ones are bitsandbytes'. `muon` leaves what is not a block's matrix to AdamW."""
+    exact_embedding_state: bool = True
+    """Under an 8-bit optimizer, keep the embeddings' moments in 32 bits. Rare tokens make them unstable in 8."""
 
     @property
     def chosen_optimizer(self) -> Optimizer:

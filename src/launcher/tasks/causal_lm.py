@@ -15,10 +15,12 @@ from launcher.errors import Refusal
 from launcher.models import experts, hub
 from launcher.models.config import for_training, read_config
 from launcher.models.exact import hold_frozen_ones_in_fp32
-from launcher.models.load import grow_vocabulary, load_mapped, stored_tensors
+from launcher.models.load import load_mapped
 from launcher.models.scores import SCORE, add_score_head
+from launcher.models.stored import stored_tensors
 from launcher.models.tiles import find_mlps
 from launcher.models.towers import is_multimodal, language_modules
+from launcher.models.vocabulary import has_tied_head, resize_vocabulary, untie_head, vocabulary_size
 from launcher.objectives import Objective
 from launcher.spec.schema import Spec
 from launcher.tasks import fused
@@ -55,25 +57,30 @@ def build_language_model(
     spec: Spec, load: Loader, vocabulary: int, packed: bool, chunked: bool, weights: bool, classes: int = 0
 ) -> LanguageModel:
     """With `weights` off, the starting adapter's values are not read: the planner needs only shapes."""
-    from launcher.models import adapter_files, adapters
+    from launcher.models import adapters
+    from launcher.models.adapter_files import StartingAdapter
 
-    def loaded(name: str, revision: str | None) -> Any:
-        grow_vocabulary(model := load(name, revision), vocabulary)
+    adapter = StartingAdapter(spec.model) if spec.model.adapter else None
+
+    def loaded(name: str, revision: str | None, rows: int | None) -> Any:
+        model = load(name, revision)
+        resize_vocabulary(model, max(rows or vocabulary_size(model), vocabulary))
         if spec.lora.experts != "stock":
             experts.take_over(model)
         return model
 
     def starting_point(with_adapters: bool, with_reference: bool) -> Any:
-        model = loaded(spec.model.name or "", spec.model.revision)
+        model = loaded(spec.model.name or "", spec.model.revision, adapter.vocabulary_size if adapter else None)
+        if with_adapters and spec.lora.untie_head and has_tied_head(model):
+            untie_head(model)
         if spec.chosen_objective.scores:
             stored = stored_tensors(Path(model.name_or_path), f"{SCORE}.weight") if weights else []
             add_score_head(model, classes or 1, stored)
         if with_adapters:
             adapters.add_adapters(model, spec.lora, with_reference)
             call_projections(model)
-            if spec.model.adapter and weights:
-                slots = [adapters.TRAINED, adapters.REFERENCE][: 1 + with_reference]
-                adapter_files.load_adapter(model, spec.model.adapter, slots)
+            if adapter and weights:
+                adapter.fill(model, [adapters.TRAINED, adapters.REFERENCE][: 1 + with_reference])
         if spec.lora.experts != "stock":
             hold_frozen_ones_in_fp32(model)
         if not with_adapters:
@@ -87,10 +94,12 @@ def build_language_model(
     policy = starting_point(spec.method != "full", with_reference=shares_base and bool(spec.model.adapter))
     reference = None
     if copies_reference(spec):
-        reference = loaded(spec.reference, None) if spec.reference else starting_point(bool(spec.model.adapter), False)
-        own, other = (each.get_input_embeddings().weight.shape[0] for each in (policy, reference))
-        if own != other:
-            raise Refusal(f"the reference has {other:,} tokens and the model {own:,}.", "They must share a tokenizer.")
+        if spec.reference:
+            # Two models may pad one tokenizer differently. That matters only where they are compared row by row.
+            rows = vocabulary_size(policy) if spec.chosen_objective.compares_distributions else None
+            reference = loaded(spec.reference, None, rows)
+        else:
+            reference = starting_point(bool(adapter), False)
         reference.requires_grad_(False)
     model = LanguageModel(
         policy, reference, packed, chunked and not spec.chosen_objective.scores, spec.model.router_loss
@@ -133,6 +142,8 @@ class Shortcuts(NamedTuple):
 class CausalLM(Task):
     def __init__(self, spec: Spec, corpus: Corpus, dtype: torch.dtype, shortcuts: Shortcuts) -> None:
         self.context: Context | None = None
+        self.first_head: Tensor | None = None
+        """A score head as the run begins with it."""
         self.spec, self.corpus, self.dtype, self.shortcuts = spec, corpus, dtype, shortcuts
         self.objective, self.pads = spec.chosen_objective, not shortcuts.packed
 
@@ -152,8 +163,9 @@ class CausalLM(Task):
         if self.spec.speed.liger:
             _use_liger(model.policy)
         model.fusions = fused.attach(model, self.shortcuts.fused)
-        # These kinds have weights that only route, that are read past their adapter, or that wait for an image.
         policy = model.policy
+        self.first_head = policy.score.weight.detach().clone() if self.objective.scores else None
+        # These kinds have weights that only route, that are read past their adapter, or that wait for an image.
         self.may_skip_parameters = bool(
             experts.fused_experts(policy)
             or find_mixers(policy)
@@ -191,6 +203,9 @@ class CausalLM(Task):
 
     def fingerprint(self) -> str:
         return self.corpus.fingerprint()
+
+    def evaluation_fingerprint(self) -> str:
+        return self.corpus.eval.fingerprint()
 
     def collate(self, examples: list[Example]) -> Batch:
         batch = micro_batch(self.objective, examples, not self.pads, self.corpus.label_numbers)

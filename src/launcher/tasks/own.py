@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import torch
 from torch import nn
 
 from launcher.data.corpus import eval_count
@@ -94,3 +95,13 @@ def build_own_model(task: Task, spec: Spec) -> nn.Module:
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise Refusal(f"the model of {spec.task.target} has no parameter with requires_grad, so nothing would train.")
     return model
+
+
+def empty_own_model(task: Task, spec: Spec) -> tuple[nn.Module, Exception | None]:
+    """On the meta device; or else in RAM, with the reason."""
+    try:
+        with torch.device("meta"):
+            return build_own_model(task, spec), None
+    except Exception as error:  # it may load weights, which needs real tensors
+        with users_errors("build its model"):
+            return build_own_model(task, spec), error

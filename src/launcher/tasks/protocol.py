@@ -98,11 +98,18 @@ class Task(ABC):
 
     def fingerprint(self) -> str:
         """Changes when the training data does, which stops a resume. By default from all sizes and a sample."""
+        return self._digest("train")
+
+    def evaluation_fingerprint(self) -> str:
+        """The same for the evaluation data. After a change, a resumed run measures its best loss anew."""
+        return self._digest("eval")
+
+    def _digest(self, split: Split) -> str:
         from torch import Tensor
         from torch.utils._pytree import tree_leaves
 
-        examples = self.examples("train")
-        digest = hashlib.sha256(array("q", self.sizes("train")).tobytes())
+        examples = self.examples(split)
+        digest = hashlib.sha256(array("q", self.sizes(split)).tobytes())
         for index in range(0, len(examples), max(1, len(examples) // _SAMPLED)):
             for leaf in tree_leaves(self.collate([examples[index]])):
                 if isinstance(leaf, Tensor):

@@ -9,6 +9,8 @@ from torch import Tensor
 
 from launcher.data.encode import Tokens
 from launcher.models.tokenizer import load_tokenizer, stop_tokens
+from launcher.plan.inputs import prepare_data
+from launcher.spec.schema import Spec
 from launcher.tasks.mixers import find_mixers
 from launcher.tasks.protocol import Task
 from launcher.train.strategies.base import Strategy
@@ -35,12 +37,33 @@ def _generate(options: dict[str, Any], model: Any, prompts: list[list[int]]) -> 
     return {"loss": ids.new_zeros(()), "ids": found[:, width:]}
 
 
+def _to_answer(task: Task, spec: Spec, stops: list[int]) -> list[Tokens]:
+    """The examples that have a prompt and a whole response, with only responses marked."""
+    sequences = list[Tokens](example[0] for example in task.examples("eval"))
+    if spec.data.train_on == "all":  # every token is marked. The same tokens under `last` show where the response is
+        marked: dict[bytes, Tokens | None] = dict.fromkeys(each.ids.tobytes() for each in sequences)
+        for cache in prepare_data(spec.replace({"data.train_on": "last"}))[1].eval.caches:
+            found = (cache[index][0] for index in range(len(cache)))
+            marked |= {key: each for each in found if (key := each.ids.tobytes()) in marked}
+        sequences = list(filter(None, (marked[each.ids.tobytes()] for each in sequences)))
+
+    def is_cut(sequence: Tokens) -> bool:
+        return len(sequence.ids) == spec.data.max_length and sequence.ids[-1] not in stops
+
+    def is_plain_text(sequence: Tokens) -> bool:
+        return bool(sequence.trained[1:].all())
+
+    return [each for each in sequences if not is_cut(each) and not is_plain_text(each)]
+
+
 def answers(task: Task, strategy: Strategy, heartbeat: Callable[[], None]) -> list[dict[str, str]]:
     """Each example's `prompt`, its `expected` last response, and the model's `answer`."""
     spec, group, root = strategy.plan.spec, strategy.group, strategy.root
-    tokenizer, sequences = load_tokenizer(spec.model), list[Tokens](each[0] for each in task.examples("eval"))
-    prompts = [each.ids[: each.response_start].tolist() for each in sequences]
+    tokenizer = load_tokenizer(spec.model)
     stops = tokenizer.convert_tokens_to_ids(stop_tokens(spec.model, tokenizer))
+    if not (sequences := _to_answer(task, spec, stops)):
+        return []
+    prompts = [each.ids[: each.response_start].tolist() for each in sequences]
     options = {"max_new_tokens": spec.eval.max_tokens, "do_sample": False, "num_beams": 1, "repetition_penalty": 1.0}
     options |= {"eos_token_id": stops, "pad_token_id": tokenizer.eos_token_id, "use_cache": True}
     options |= {"synced_gpus": strategy.mesh.shard > 1, "device": group.device.torch}  # type: ignore[dict-item]

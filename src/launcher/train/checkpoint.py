@@ -4,48 +4,30 @@ import shutil
 import warnings
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
-import torch
 import torch.distributed.checkpoint as dcp
-from torch import Tensor, nn
 
 from launcher.errors import RunError
 from launcher.files import partial_path, publish_folder, sync
+from launcher.results.outputs import Outputs
+from launcher.results.weights import SavedTensors, persistent_buffers
 from launcher.run import base_weights, checkpoints
 from launcher.run.checkpoints import MANIFEST, Checkpoint, Counters, Manifest, checkpoint_path, file_check
 from launcher.run.results import set_result_aside
-from launcher.train.strategies.base import Reader, Strategy
+from launcher.train.strategies.base import Strategy
 from launcher.train.writer import BoundedWriter
 
 
-def reader(path: Path) -> Reader:
-    def read(tensors: dict[str, Tensor]) -> None:
-        if tensors:
-            with warnings.catch_warnings(action="ignore"):  # that it reads without a process group
-                dcp.load(dict(tensors), checkpoint_id=path, no_dist=True)
-
-    return read
-
-
-def saved_shapes(path: Path) -> dict[str, tuple[torch.Size, torch.dtype]]:
-    entries: dict[str, Any] = dcp.FileSystemReader(path).read_metadata().state_dict_metadata
-    return {key: (entry.size, entry.properties.dtype) for key, entry in entries.items()}
-
-
-def persistent_buffers(model: nn.Module) -> dict[str, Tensor]:
-    """Such as BatchNorm's running statistics."""
-    return {
-        f"buffers.{prefix}{prefix and '.'}{name}": buffer
-        for prefix, module in model.named_modules()
-        for name, buffer in module.named_buffers(recurse=False)
-        if name not in module._non_persistent_buffers_set
-    }
-
-
 class Checkpointer:
-    def __init__(self, strategy: Strategy, fingerprint: str, note: Callable[[str], None]) -> None:
-        self.strategy, self.fingerprint, self.note = strategy, fingerprint, note
+    def __init__(
+        self,
+        strategy: Strategy,
+        fingerprint: str,
+        note: Callable[[str], None],
+        outputs: Callable[[], Outputs | None] = lambda: None,
+    ) -> None:
+        """`outputs` runs the live model. A checkpoint keeps what it gives, for results to be held to."""
+        self.strategy, self.fingerprint, self.note, self.outputs = strategy, fingerprint, note, outputs
         self.folder, self.group, self.plan = strategy.folder, strategy.group, strategy.plan
         self.frozen = base_weights.fingerprints(self.plan.spec)
 
@@ -74,9 +56,10 @@ class Checkpointer:
     def save(self, counters: Counters) -> None:
         """Into a hidden folder, which is renamed once every file is on disk. Only then do old ones go."""
         final, group, spec = checkpoint_path(self.folder, counters.step), self.group, self.plan.spec
-        partial = partial_path(final)
+        partial, outputs = partial_path(final), self.outputs()
         self._write(partial, only_largest=False)
-        checks = group.gather({path.name: file_check(path) for path in self._own_files(partial)})
+        files = self._own_files(partial) + ([outputs.save(partial)] if outputs and group.is_first else [])
+        checks = group.gather({path.name: file_check(path) for path in files})
         if group.is_first:
             manifest = Manifest(
                 counters=counters,
@@ -126,16 +109,13 @@ class Checkpointer:
         return whole
 
     def restore(self, path: Path, weights_only: bool = False) -> None:
-        saved = {
-            key.removeprefix("weights."): shape
-            for key, (shape, _) in saved_shapes(path).items()
-            if key.startswith("weights.")
-        }
+        tensors = SavedTensors(path)
+        saved = {name: tensors.shapes[f"weights.{name}"] for name in tensors.names("weights.")}
         if odd := sorted(
             name
             for name in saved.keys() | self.strategy.shapes.keys()
             if saved.get(name) != self.strategy.shapes.get(name)
         ):
             raise RunError(f"{path} is for another model: the two differ in {odd[0]}.")
-        self.strategy.restore(reader(path), weights_only)
-        reader(path)(persistent_buffers(self.strategy.root.model))
+        self.strategy.restore(tensors.fill, weights_only)
+        tensors.fill(persistent_buffers(self.strategy.root.model))

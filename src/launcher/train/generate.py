@@ -7,8 +7,9 @@ import torch
 from launcher.data.encode import Encoder
 from launcher.plan.inputs import find_corpus
 from launcher.plan.schema import Plan
+from launcher.results.configs import generation_config
+from launcher.results.language import trained_model
 from launcher.run.folder import RunFolder
-from launcher.train.language_result import LanguageResult
 
 
 def _device_for(plan: Plan) -> torch.device:
@@ -21,16 +22,17 @@ def answers(
     folder: RunFolder, plan: Plan, checkpoint: Path | None, prompts: list[str], max_tokens: int, temperature: float
 ) -> list[str]:
     """Without a checkpoint, the base model's."""
-    result, device = LanguageResult(folder, plan, checkpoint), _device_for(plan)
-    model, encoder = result.merged().to(device), Encoder(result.tokenizer, plan.spec)
+    trained, device = trained_model(folder, plan, checkpoint, whole=False), _device_for(plan)
+    model, tokenizer = trained.in_memory().to(device), trained.blueprint.tokenizer
+    model.generation_config, encoder = generation_config(trained.blueprint), Encoder(tokenizer, plan.spec)
     as_dialogue = plan.data.has_dialogues if plan.data else find_corpus(plan).has_dialogues
     sampling = {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
     texts = []
     for prompt in prompts:
         ids = torch.tensor([encoder.prompt(prompt, as_dialogue)], device=device)
-        stop = result.tokenizer.eos_token_id
+        stop = tokenizer.eos_token_id
         output = model.generate(
             ids, attention_mask=torch.ones_like(ids), max_new_tokens=max_tokens, pad_token_id=stop, **sampling
         )
-        texts.append(result.tokenizer.decode(output[0, ids.shape[1] :], skip_special_tokens=True))
+        texts.append(tokenizer.decode(output[0, ids.shape[1] :], skip_special_tokens=True))
     return texts

@@ -14,19 +14,19 @@ from torch import Tensor
 from launcher.data.micro_batches import MicroBatcher
 from launcher.data.order import Indices, Order
 from launcher.errors import RunError
-from launcher.run.checkpoints import Counters
+from launcher.run.checkpoints import Checkpoint, Counters, best_kept
 from launcher.run.failure import TRIAL
 from launcher.run.schedule import is_due, learning_rate
 from launcher.tasks.own import evaluation_indices
 from launcher.tasks.protocol import Split, Task
 from launcher.tasks.root import to_device
+from launcher.tasks.seeds import seed_step
+from launcher.train.best import note_evaluation, start_again
 from launcher.train.checkpoint import Checkpointer
 from launcher.train.optimizer import clear_moments
 from launcher.train.reporter import Reporter
-from launcher.train.seeds import seed_step
 from launcher.train.strategies.base import Strategy
 from launcher.train.watchdog import SLOW_PHASES, Watchdog
-from launcher.units import counted
 
 _EVAL_EXAMPLES_PER_RANK = 64  # at a time
 
@@ -161,15 +161,31 @@ class Loop:
         )
         return {f"eval_{name}": value for name, value in self._means(rounds).items()}
 
-    def _note_evaluation(self, counters: Counters, loss: float) -> str | None:
-        """Returns why the run is to end, if it is."""
-        counters.stale_evaluations += 1
-        if loss < (math.inf if counters.best_eval_loss is None else counters.best_eval_loss):
-            counters.best_step, counters.best_eval_loss, counters.stale_evaluations = counters.step, loss, 0
-        if counters.stale_evaluations < (self.spec.eval.patience or math.inf):
-            return None
-        stale, counters.stale_evaluations = counters.stale_evaluations, 0  # a run that is extended starts afresh
-        return f"{counted(stale, 'evaluation')} brought no lower loss than step {counters.best_step}'s."
+    def _eval_fingerprint(self) -> str:
+        return f"{len(self.evaluated)} of {self.task.evaluation_fingerprint()}"
+
+    def resume(self, counters: Counters, checkpoint: Checkpoint) -> None:
+        """Restore it, and see that the losses which later ones are compared with are of today's evaluation data."""
+        best, is_evaluated = best_kept(self.strategy.folder), len(self.evaluated) > 0
+        has_new_data = is_evaluated and counters.eval_fingerprint != self._eval_fingerprint()
+        losses = {}
+        if has_new_data:  # nothing has been restored yet
+            counters.eval_loss_before, counters.eval_fingerprint = (
+                self.evaluate()["eval_loss"],
+                self._eval_fingerprint(),
+            )
+        if has_new_data and best and best.step < checkpoint.step and not best.damage():
+            self.checkpointer.restore(best.path, weights_only=True)
+            losses[best.step] = self.evaluate()["eval_loss"]
+        self.watchdog.enter("loading", patience=SLOW_PHASES)
+        self.checkpointer.restore(checkpoint.path)
+        has_lost_best = self.spec.checkpoint.keep_best and counters.best_step and not best
+        if has_new_data or (has_lost_best and is_evaluated):
+            start_again(counters, losses | {checkpoint.step: self.evaluate()["eval_loss"]})
+            why = "Evaluated anew" if has_new_data else "The best step's checkpoint was not kept"
+            self.reporter.note(
+                f"{why}, so the lowest loss so far is {counters.best_eval_loss:.4f}, at step {counters.best_step}."
+            )
 
     def _step(self, counters: Counters) -> dict[str, Any]:
         step, started = counters.step + 1, time.perf_counter()
@@ -206,6 +222,7 @@ class Loop:
         spec, total, per_epoch = self.spec, self.order.total_steps, self.order.steps_per_epoch
         before = self.evaluate() if len(self.evaluated) and counters.step == 0 else {}
         if before:
+            counters.eval_loss_before, counters.eval_fingerprint = before["eval_loss"], self._eval_fingerprint()
             self.reporter.note(
                 f"Evaluation loss before training: {before['eval_loss']:.4f}", eval_loss=before["eval_loss"]
             )
@@ -229,7 +246,7 @@ class Loop:
             if (evaluate or ends) and len(self.evaluated):
                 line |= self.evaluate()
                 evaluated_at = time.monotonic()
-                stale = self._note_evaluation(counters, line["eval_loss"])
+                stale = note_evaluation(counters, line["eval_loss"], spec.eval.patience)
                 reason = self.task.on_evaluation(dict(line)) or reason or stale
                 (ends,) = self.group.sum([bool(reason)])
             self.reporter.step(line)

@@ -1,19 +1,32 @@
 """Driving a torch optimizer: its groups, its rate and its state."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from launcher.optimizers.base import EXACT_STATE
 from launcher.spec.schema import Train
 
 
-def make_optimizer(train: Train, tensors: list[tuple[Tensor, int]]) -> torch.optim.Optimizer:
-    """Each tensor comes with its whole parameter's number of dimensions: only matrices decay."""
-    groups: dict[float, list[Tensor]] = {}
-    for tensor, dimensions in tensors:
-        groups.setdefault(train.weight_decay if dimensions > 1 else 0.0, []).append(tensor)
-    settings: list[dict[str, Any]] = [{"params": members, "weight_decay": decay} for decay, members in groups.items()]
+class Trained(NamedTuple):
+    tensor: Tensor
+    """A parameter, or this rank's shard of it."""
+    dimensions: int
+    """Of the whole parameter. Only matrices decay."""
+    is_embedding: bool = False
+
+
+def make_optimizer(train: Train, tensors: list[Trained]) -> torch.optim.Optimizer:
+    keeps_embeddings_exact = bool(train.chosen_optimizer.opaque_format) and train.exact_embedding_state
+    groups: dict[tuple[float, bool], list[Tensor]] = {}
+    for tensor, dimensions, is_embedding in tensors:
+        kind = train.weight_decay if dimensions > 1 else 0.0, is_embedding and keeps_embeddings_exact
+        groups.setdefault(kind, []).append(tensor)
+    settings: list[dict[str, Any]] = [
+        {"params": members, "weight_decay": decay, **({EXACT_STATE: True} if is_exact else {})}
+        for (decay, is_exact), members in groups.items()
+    ]
     optimizer: torch.optim.Optimizer = train.chosen_optimizer.build(settings, train.betas)
     return optimizer
 

@@ -6,6 +6,7 @@ import json
 import os
 from collections.abc import Callable
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 
 from torch import nn
@@ -17,15 +18,16 @@ from launcher.models.place import Placement
 from launcher.models.quantize import FORMATS
 from launcher.plan.schema import Plan
 from launcher.render.deepspeed import INITIAL_SCALE_POWER
-from launcher.run.card import write_card
-from launcher.run.checkpoints import Counters, checkpoint_path, choose
+from launcher.results.card import write_card
+from launcher.run.checkpoints import Checkpoint, Counters, checkpoint_path, choose, result_choice
 from launcher.run.folder import RunFolder
-from launcher.run.results import remove_earlier_results
+from launcher.run.results import remove_earlier_results, worse_than_untuned
 from launcher.run.resume import check_checkpoint
 from launcher.run.trackers import tracking
 from launcher.spec.quantities import seconds
 from launcher.tasks.protocol import Task
 from launcher.tasks.root import ModelWithLoss
+from launcher.tasks.seeds import seed_everything
 from launcher.train.blocks import prepare_blocks
 from launcher.train.checkpoint import Checkpointer
 from launcher.train.group import Group
@@ -33,7 +35,6 @@ from launcher.train.kinds import kind_of
 from launcher.train.loop import Loop
 from launcher.train.proof import ParameterSizes, prove_placement
 from launcher.train.reporter import Reporter
-from launcher.train.seeds import seed_everything
 from launcher.train.strategies import make_strategy
 from launcher.train.strategies.base import Strategy
 from launcher.train.watchdog import SLOW_PHASES, Watchdog
@@ -127,7 +128,7 @@ def train_steps(
 
     watchdog.enter("loading", patience=SLOW_PHASES)
     strategy = make_strategy(plan, group, folder)
-    checkpointer = Checkpointer(strategy, fingerprint, reporter.note)
+    checkpointer = Checkpointer(strategy, fingerprint, reporter.note, partial(kind.outputs, task, strategy))
     counters = Counters(loss_scale=2.0**INITIAL_SCALE_POWER if plan.precision == "fp16" else 1.0)
     changes = []
     if checkpoint := checkpointer.find():
@@ -147,8 +148,10 @@ def train_steps(
     _load(task, strategy, reporter, watchdog)
     loop.trial()
     if checkpoint:
-        watchdog.enter("loading", patience=SLOW_PHASES)
-        checkpointer.restore(checkpoint.path)
+        loop.resume(counters, checkpoint)
+    else:
+        watchdog.enter("checking the starting point", patience=None)
+        kind.check_start(task, strategy, reporter.note)
     strategy.set_counters(counters)
     _record_memory(folder, group)
     gc.freeze()  # or each full collection would walk the libraries' millions of objects, at another step on each rank
@@ -187,6 +190,20 @@ def _evaluate_only(folder: RunFolder, plan: Plan, group: Group, watchdog: Watchd
         folder.set_status(state="finished")
 
 
+def _write_result(folder: RunFolder, plan: Plan, step: int, reporter: Reporter) -> Checkpoint:
+    """Returns the checkpoint that it is made from."""
+    is_last = result_choice(folder) == "last"  # which has just been written, and needs no check
+    kept = Checkpoint(checkpoint_path(folder, step), step) if is_last else choose(folder, "best")[0]
+    reporter.note("Writing the result, and loading it as its card says.", step=step)
+    with building_folder(folder.model) as target:  # it appears only once it is proved
+        loading = kind_of(plan.spec).write_result(folder, plan, kept.path, target)
+        write_card(folder, plan, kept, target, loading)
+    remove_earlier_results(folder)
+    for text in filter(None, (loading.proof, worse_than_untuned(folder, kept))):
+        reporter.note(text, step=step)
+    return kept
+
+
 def train(folder: RunFolder, plan: Plan, group: Group, watchdog: Watchdog, say: Callable[[str], None]) -> None:
     reporter = Reporter(folder, say, group.is_first)
     if folder.evaluation_request.exists():
@@ -196,17 +213,12 @@ def train(folder: RunFolder, plan: Plan, group: Group, watchdog: Watchdog, say: 
     if not group.is_first:
         return
     watchdog.neighbours = {}
+    told = f"Stopped after step {step}."
     if finished:
         watchdog.enter("writing the model", patience=None)
         gc.collect()
-        kept = choose(folder, "best")[0].step if plan.spec.eval.patience else step
-        with building_folder(folder.model) as partial:  # it appears only once it has been read back
-            kind_of(plan.spec).write_result(folder, plan, checkpoint_path(folder, kept), partial)
-            write_card(folder, plan, kept, partial)
-        remove_earlier_results(folder)
+        kept = _write_result(folder, plan, step, reporter)
+        whose = f", from step {kept.step}," if kept.step != step else ""
+        told = f"Finished {step} steps. The result{whose} is in {folder.model}"
     folder.set_status(state="finished" if finished else "stopped")
-    whose = f", from step {kept}," if finished and kept != step else ""
-    told = (
-        f"Finished {step} steps. The result{whose} is in {folder.model}" if finished else f"Stopped after step {step}."
-    )
     reporter.note(told, "ended", step=step)

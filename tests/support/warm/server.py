@@ -22,7 +22,7 @@ LIBRARIES = (
     *("transformers.models.auto.modeling_auto", "transformers.models.auto.tokenization_auto"),
     *("transformers.models.llama.modeling_llama", "peft", "bitsandbytes", "deepspeed", "accelerate.commands.launch"),
     *("launcher.api.job", "launcher.plan.planner", "launcher.plan.language_workload", "launcher.train.worker"),
-    *("launcher.train.language_result", "launcher.train.strategies.zero"),
+    *("launcher.results.language", "launcher.results.frugal", "launcher.train.strategies.zero"),
 )
 LIBC = ctypes.CDLL(None)
 

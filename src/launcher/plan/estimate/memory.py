@@ -18,9 +18,12 @@ Parts = dict[str, int]
 FRAGMENTATION = 0.08
 _HEAP_HOLES = 1.5  # of a pass's tensors: glibc reuses their aligned blocks badly
 _CUDA_CONTEXT, _NCCL = 0.6 * GIB, 0.5 * GIB
-_WORKER_RAM = {"cpu": 0.6 * GIB, "cuda": 1.25 * GIB}
+PROCESS_BYTES = round(0.6 * GIB)
+_WORKER_RAM = {"cpu": PROCESS_BYTES, "cuda": 1.25 * GIB}
 _LAUNCHER_RAM = 0.8 * GIB  # this process and torchrun
 CHECKPOINT_FILE_BYTES = GIB // 2
+SHARD_BYTES = GIB
+"""Of an export's files, each of which is in RAM while it is written."""
 
 
 def _whole(parts: dict[str, float]) -> Parts:
@@ -33,6 +36,8 @@ class MemoryModel:
     layout: Layout
     optimizer: Optimizer
     device_type: DeviceType
+    exact_embeddings: bool = True
+    """Whether an 8-bit optimizer keeps their state in 32 bits."""
 
     @property
     def compute_bytes(self) -> int:
@@ -67,6 +72,7 @@ class MemoryModel:
     def _moments(self) -> float:
         """Bytes of optimizer state in one whole copy. ZeRO joins small tensors into large ones."""
         small = 0 if self._stage else sum(unit.small_trained for unit in self.workload.units)
+        small += sum(unit.trained_embeddings for unit in self.workload.units) if self.exact_embeddings else 0
         in_matrices = sum(unit.trained for unit in self.workload.blocks) if self.optimizer.matrix_moments else 0
         of_matrices = in_matrices * len(self.optimizer.matrix_moments) * self._master
         return of_matrices + self.optimizer.state_bytes(self._trained - in_matrices, small, self._master)
@@ -245,7 +251,7 @@ class MemoryModel:
             {"loading": ranks * self.workload.converted_bytes + offloaded},
             {
                 "training": training / ranks,
-                "saving": 2 * self._result_bytes,
+                "saving": self.workload.writing_bytes + self._adapter_bytes,
                 **{name: each / ranks for name, each in pages.items()},
             },
         ]
@@ -257,8 +263,10 @@ class MemoryModel:
         return self._trained * self._master + self._moments
 
     @property
-    def _result_bytes(self) -> int:
-        return self._trained * (self.compute_bytes if self.workload.method == "full" else 4)
+    def _adapter_bytes(self) -> int:
+        return 0 if self.workload.result_bytes else 4 * self._trained
 
-    def disk(self, checkpoints: int) -> int:
-        return round(checkpoints * self.checkpoint_bytes + self._result_bytes)
+    def disk(self, checkpoints: int, host_ram: int | None) -> int:
+        result = self.workload.result_bytes + self._adapter_bytes
+        beyond_ram = max(0, self.workload.proof_bytes - host_ram // 3) if host_ram else 0
+        return round(checkpoints * self.checkpoint_bytes + result + beyond_ram)

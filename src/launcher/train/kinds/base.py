@@ -6,6 +6,7 @@ The kinds import torch and transformers only where they need them, so that a ref
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -22,6 +23,9 @@ if TYPE_CHECKING:
     from launcher.data.prepare import Progress
     from launcher.data.schema import DataFacts
     from launcher.plan.workload import Facts
+    from launcher.results.card import Loading
+    from launcher.results.outputs import Outputs
+    from launcher.train.strategies.base import Strategy
 
     Prepared = tuple[DataFacts, Corpus]
 
@@ -30,16 +34,20 @@ class Kind(ABC):
     def require_language_model(self, spec: Spec, lacking: str) -> None:  # noqa: B027
         """Refuses otherwise, with the task's name followed by `lacking`."""
 
-    def settle(self, spec: Spec, fetch: bool) -> Spec:
-        """With what the model's own files decide."""
+    def settle(self, spec: Spec, fetch: bool, has_begun: bool = False) -> Spec:
+        """With what the model's own files decide. A run that has begun keeps what they decided then."""
         return spec
 
     def prepare(self, spec: Spec, progress: Progress | None = None, begun: Plan | None = None) -> Prepared | None:
         """The tokenised data, where that is ours to make. `begun` is the plan of the run that goes on."""
         return None
 
-    def fetch(self, spec: Spec, prepared: Prepared | None) -> None:  # noqa: B027
-        """The weights, which come last since a refusal would waste them."""
+    def fetch(self, spec: Spec, prepared: Prepared | None, has_begun: bool = False) -> list[str]:
+        """Get the weights, which come last since a refusal would waste them. Returns warnings about them.
+
+        For a new run, it refuses what can be known to fail later, or to give a wrong result.
+        """
+        return []
 
     @abstractmethod
     def facts(self, spec: Spec, prepared: Prepared | None) -> Facts: ...
@@ -70,9 +78,18 @@ class Kind(ABC):
     def check_base(self, spec: Spec, manifest: Manifest, is_named_anew: bool) -> None:  # noqa: B027
         """Before a checkpoint is put back into the model that it was trained from."""
 
-    @abstractmethod
-    def export(self, folder: RunFolder, plan: Plan, checkpoint: Path, target: Path, dtype: str | None) -> None:
-        """A whole model, with any adapters merged."""
+    def outputs(self, task: Task, strategy: Strategy) -> Outputs | None:
+        """What the live model gives, for a checkpoint to keep. Every rank calls it."""
+        return None
 
-    def write_result(self, folder: RunFolder, plan: Plan, checkpoint: Path, target: Path) -> None:
-        self.export(folder, plan, checkpoint, target, None)
+    def check_start(self, task: Task, strategy: Strategy, note: Callable[[str], None]) -> None:  # noqa: B027
+        """Every rank calls it before step 1, with the model placed."""
+
+    @abstractmethod
+    def export(
+        self, folder: RunFolder, plan: Plan, checkpoint: Path, target: Path, dtype: str | None, proof: bool
+    ) -> Loading:
+        """Write a whole model, with any adapters merged. With `proof`, raise unless it is what was trained."""
+
+    def write_result(self, folder: RunFolder, plan: Plan, checkpoint: Path, target: Path) -> Loading:
+        return self.export(folder, plan, checkpoint, target, None, True)

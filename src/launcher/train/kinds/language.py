@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from launcher.errors import Refusal
 from launcher.plan.schema import Plan
 from launcher.run import base_weights
-from launcher.run.checkpoints import Manifest
+from launcher.run.checkpoints import Manifest, list_checkpoints
 from launcher.run.folder import RunFolder
 from launcher.spec.schema import Spec
 from launcher.tasks.protocol import Task
@@ -16,25 +18,38 @@ from launcher.train.kinds.base import Kind
 if TYPE_CHECKING:
     from launcher.data.prepare import Progress
     from launcher.plan.workload import Facts
+    from launcher.results.card import Loading
+    from launcher.results.outputs import Outputs
     from launcher.train.kinds.base import Prepared
+    from launcher.train.strategies.base import Strategy
 
 
 class Language(Kind):
-    def settle(self, spec: Spec, fetch: bool) -> Spec:
-        from launcher.plan import inputs
+    def settle(self, spec: Spec, fetch: bool, has_begun: bool = False) -> Spec:
+        from launcher.models import hub
+        from launcher.plan import inputs, starting_point
 
-        return inputs.settle_adapters(inputs.pin_revision(spec, fetch))
+        spec = inputs.pin_revision(spec, fetch)
+        if fetch and not has_begun:
+            hub.complete_snapshot(spec.model.name or "", spec.model.revision)
+        return spec if has_begun else starting_point.settled(spec)
 
     def prepare(self, spec: Spec, progress: Progress | None = None, begun: Plan | None = None) -> Prepared:
         from launcher.plan import inputs
 
         return inputs.data_to_go_on_with(spec, begun, progress) if begun else inputs.prepare_data(spec, progress)
 
-    def fetch(self, spec: Spec, prepared: Prepared | None) -> None:
-        from launcher.plan import inputs
+    def fetch(self, spec: Spec, prepared: Prepared | None, has_begun: bool = False) -> list[str]:
+        from launcher.plan import inputs, starting_point
+        from launcher.results.language import check_result
 
         assert prepared
-        inputs.fetch_and_check(spec, prepared[1])
+        inputs.fetch_weights(spec)
+        if has_begun:
+            return []
+        warnings = starting_point.check(spec, prepared[1])
+        check_result(spec, prepared[1].classes)
+        return warnings
 
     def facts(self, spec: Spec, prepared: Prepared | None) -> Facts:
         from launcher.plan.language_workload import language_facts
@@ -47,29 +62,56 @@ class Language(Kind):
         return language_stand_ins(plan, folder)
 
     def save_inputs(self, folder: RunFolder, spec: Spec) -> None:
-        from launcher.train.snapshot import save_snapshot
+        from launcher.results.inputs import save_inputs
 
-        save_snapshot(folder, spec.model)
+        save_inputs(spec.model, folder.inputs)
 
     def task(self, folder: RunFolder, plan: Plan, as_saved: bool = True) -> Task:
         from launcher.models.place import DTYPES
-        from launcher.plan.inputs import find_corpus
+        from launcher.plan.inputs import find_data
         from launcher.tasks.causal_lm import CausalLM, Shortcuts
 
+        prepared = find_data(plan)
+        if plan.data is None:  # planned with nothing at hand, so nothing has been fetched or checked
+            self.fetch(plan.spec, prepared, has_begun=bool(list_checkpoints(folder)))
         shortcuts = Shortcuts(plan.packing, plan.chunked_loss, plan.flash_attention, plan.context_size, plan.fused)
-        return CausalLM(plan.spec, find_corpus(plan), DTYPES[plan.precision], shortcuts)
+        return CausalLM(plan.spec, prepared[1], DTYPES[plan.precision], shortcuts)
 
     def check_base(self, spec: Spec, manifest: Manifest, is_named_anew: bool) -> None:
         base_weights.check_base(spec, manifest, is_named_anew)
 
-    def export(self, folder: RunFolder, plan: Plan, checkpoint: Path, target: Path, dtype: str | None) -> None:
-        from launcher.models.place import DTYPES
-        from launcher.train.language_result import LanguageResult
+    def outputs(self, task: Any, strategy: Strategy) -> Outputs:
+        from launcher.train.excerpts import record_outputs
 
-        LanguageResult(folder, plan, checkpoint, DTYPES.get(dtype or "")).save_merged(target)
+        return record_outputs(task, strategy)
 
-    def write_result(self, folder: RunFolder, plan: Plan, checkpoint: Path, target: Path) -> None:
-        from launcher.train.language_result import LanguageResult
+    def check_start(self, task: Any, strategy: Strategy, note: Callable[[str], None]) -> None:
+        from launcher.plan.starting_point import has_trained_head
+        from launcher.results.language import start_verdict
 
-        result = LanguageResult(folder, plan, checkpoint)
-        (result.save_merged if plan.spec.method == "full" else result.save_adapter)(target)
+        outputs = self.outputs(task, strategy)  # always, so that what a save will need has been tried
+        plan, group = strategy.plan, strategy.group
+        has_head = task.objective.scores and has_trained_head(plan.spec)
+        if not (start := plan.spec.model.adapter or (has_head and plan.spec.model.name)):
+            return
+        new_head = None if has_head else task.first_head
+        verdict = group.gather(start_verdict(strategy.folder, plan, outputs, new_head) if group.is_first else None)[0]
+        if verdict and verdict.fault:
+            raise Refusal(
+                f"the run would not begin at what {start} gives. Loaded in stock libraries, {verdict.fault}.",
+                "Nothing was trained. Merge it with peft, or save it anew, and give that folder as model.name.",
+            )
+        if verdict:
+            note(f"The run begins at what stock libraries give for {start}, to within {verdict.gap:.1g} on average.")
+
+    def export(
+        self, folder: RunFolder, plan: Plan, checkpoint: Path, target: Path, dtype: str | None, proof: bool
+    ) -> Loading:
+        from launcher.results.language import export
+
+        return export(folder, plan, checkpoint, target, dtype or plan.precision, proof)
+
+    def write_result(self, folder: RunFolder, plan: Plan, checkpoint: Path, target: Path) -> Loading:
+        from launcher.results.language import write_result
+
+        return write_result(folder, plan, checkpoint, target)

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from torch import nn
 
     from launcher.plan.workload import Facts
+    from launcher.results.card import Loading
     from launcher.train.kinds.base import Prepared
 
 
@@ -27,6 +28,13 @@ class Own(Kind):
 
     def require_language_model(self, spec: Spec, lacking: str) -> None:
         raise Refusal(f"{spec.task.target} {lacking}")
+
+    def fetch(self, spec: Spec, prepared: Prepared | None, has_begun: bool = False) -> list[str]:
+        from launcher.results.own import check_result
+
+        if not has_begun:
+            check_result(spec)
+        return []
 
     def facts(self, spec: Spec, prepared: Prepared | None) -> Facts:
         from launcher.plan.own_workload import own_facts
@@ -46,9 +54,11 @@ class Own(Kind):
 
         return build_own_model(task, spec)
 
-    def export(self, folder: RunFolder, plan: Plan, checkpoint: Path, target: Path, dtype: str | None) -> None:
+    def export(
+        self, folder: RunFolder, plan: Plan, checkpoint: Path, target: Path, dtype: str | None, proof: bool
+    ) -> Loading:
         if dtype:
             raise Refusal("--dtype is for language models; a task's own model is written as it was built.")
-        from launcher.train.own_result import save_own_model
+        from launcher.results.own import export
 
-        save_own_model(folder, plan, checkpoint, target)
+        return export(self.with_saved_code(folder, plan.spec), plan.precision, checkpoint, target, proof)

@@ -13,6 +13,7 @@ from launcher.run.checkpoints import Counters
 from launcher.run.folder import RunFolder
 from launcher.tasks.root import ModelWithLoss
 from launcher.train.group import Group
+from launcher.train.optimizer import Trained
 
 Reader = Callable[[dict[str, Tensor]], None]
 """Fills tensors in place from a checkpoint, by key. A sharded tensor gets its own part."""
@@ -45,6 +46,11 @@ class Strategy(ABC):
         """Called before any of the model is placed."""
         self.root, self.may_skip_parameters = root, may_skip_parameters
         self.shapes = {name: each.shape for name, each in root.model.named_parameters() if each.requires_grad}
+        tables = {module.weight for module in root.model.modules() if isinstance(module, nn.Embedding)}
+        self.embeddings = {name for name, each in root.model.named_parameters() if each in tables}
+
+    def for_optimizer(self, name: str, tensor: Tensor) -> Trained:
+        return Trained(tensor, len(self.shapes[name]), name in self.embeddings)
 
     def shard(self, block: nn.Module) -> None:  # noqa: B027
         """Called for each block as soon as it is on the device."""

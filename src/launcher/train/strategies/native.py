@@ -14,6 +14,7 @@ from launcher.render.deepspeed import SCALE_WINDOW
 from launcher.run.checkpoints import Counters
 from launcher.train.norm import sum_of_squares
 from launcher.train.optimizer import (
+    Trained,
     give_moments,
     make_optimizer,
     opaque_state,
@@ -30,8 +31,8 @@ class Native(Strategy):
         # Plain tensors that share memory with the parameters: fused and 8-bit AdamW then work on shards too.
         self.parameters = self.trainable()
         self.locals = {name: self.local(parameter).detach() for name, parameter in self.parameters.items()}
-        held = [(tensor, len(self.shapes[name])) for name, tensor in self.locals.items() if tensor.numel()]
-        self.optimizer = make_optimizer(self.train, held or [(torch.zeros(1), 1)])
+        held = [self.for_optimizer(name, tensor) for name, tensor in self.locals.items() if tensor.numel()]
+        self.optimizer = make_optimizer(self.train, held or [Trained(torch.zeros(1), 1)])
         self.moments: dict[str, Tensor] = {}
         chosen = self.train.chosen_optimizer
         self.matrices = block_matrices(self.root.model, self.shapes) if chosen.matrix_moments else []

@@ -97,7 +97,7 @@ class Zero(Strategy):
                     deepspeed.zero.register_external_parameter(experts, parameter)
         self.parameters = self.trainable()
         self.optimizer = make_optimizer(
-            self.train, [(each, len(self.shapes[name])) for name, each in self.parameters.items()]
+            self.train, [self.for_optimizer(name, each) for name, each in self.parameters.items()]
         )
         self.module = deepspeed.initialize(
             model=self.root, optimizer=self.optimizer, config=self.config, dist_init_required=False

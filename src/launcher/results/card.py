@@ -1,21 +1,26 @@
 """The model card: what a result was made from, how it did, and how to load it."""
 
-import json
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 
 from launcher.plan.schema import Plan
 from launcher.redact import redact
-from launcher.run.evaluation import kept_evaluations, metric_rows
+from launcher.run.checkpoints import Checkpoint
+from launcher.run.evaluation import comparison_warning, kept_evaluations, metric_rows
 from launcher.run.folder import RunFolder
-from launcher.run.journal import newest_first
+from launcher.run.results import loss_before, step_metrics, worse_than_untuned
 from launcher.spec.dump import short_yaml
 from launcher.units import counted
 
-_CHANGES = "config_changes.json"
+
+class Loading(NamedTuple):
+    code: str
+    """Python that loads the result in stock libraries."""
+    proof: str
+    """What running that code showed, in a sentence."""
 
 
 def _without_folders(value: Any) -> Any:
@@ -38,43 +43,26 @@ def _code(text: str, language: str | None = None) -> str:
     )
 
 
-def _loading(plan: Plan, target: Path) -> str:
-    if not (target / "tokenizer_config.json").exists():
-        return (
-            'from safetensors.torch import load_model\n\nload_model(model := task.build_model(), "model.safetensors")'
-        )
-    kind = "SequenceClassification" if plan.spec.chosen_objective.scores else "CausalLM"
-    lines = ['path = "."  # this folder, or its name on the hub', "tokenizer = AutoTokenizer.from_pretrained(path)"]
-    if (target / "config.json").exists():
-        (name,) = json.loads((target / "config.json").read_bytes())["architectures"]
-        name = name if name.endswith(("ForConditionalGeneration", "ForImageTextToText")) else f"AutoModelFor{kind}"
-        return "\n".join(
-            [f"from transformers import AutoTokenizer, {name}\n", *lines, f"model = {name}.from_pretrained(path)"]
-        )
-    changes = json.loads((target / _CHANGES).read_bytes()) if (target / _CHANGES).exists() else {}
-    options = "".join(f", {name}={value!r}" for name, value in changes.items())
-    imports = f"from peft import AutoPeftModelFor{kind}\nfrom transformers import AutoTokenizer\n"
-    return "\n".join([imports, *lines, f"model = AutoPeftModelFor{kind}.from_pretrained(path{options})"])
-
-
-def _metrics(folder: RunFolder, step: int) -> list[str]:
-    line: dict[str, Any] = next((each for each in newest_first(folder.metrics_file) if each["step"] == step), {})
-    rows = [(name, value) for name, value in line.items() if name == "loss" or name.startswith("eval_")]
+def _metrics(folder: RunFolder, checkpoint: Checkpoint) -> list[str]:
+    line, before = step_metrics(folder, checkpoint.step), loss_before(folder, checkpoint)
+    rows = {name: value for name, value in line.items() if name == "loss" or name.startswith("eval_")}
+    rows |= {} if before is None else {"eval_loss_before": before}
     lines = [
         "| metric | value |",
         "| --- | --- |",
-        *(f"| {_code(name)} | {float(value):.4f} |" for name, value in rows),
+        *(f"| {_code(name)} | {float(value):.4f} |" for name, value in rows.items()),
     ]
-    if (kept := kept_evaluations(folder)) and kept[-1].step == step:
+    if (kept := kept_evaluations(folder)) and kept[-1].step == checkpoint.step:
         names = [each.name for each in kept] + (["change"] if len(kept) == 2 else [])
         table = [["metric", *names], ["---"] * (len(names) + 1), *metric_rows(kept)]
-        lines += ["", f"On {_code(_without_folders(kept[0].data))}, {counted(kept[0].examples, 'example')}:", ""]
+        lines += ["", f"On {_code(_without_folders(kept[0].data))}, {kept[0].counts}:", ""]
         lines += [f"| {' | '.join(row)} |" for row in table]
+        lines += ["", f"**{warning}**"] if (warning := comparison_warning(kept)) else []
     return lines
 
 
-def write_card(folder: RunFolder, plan: Plan, step: int, target: Path) -> None:
-    spec, is_adapter = plan.spec, (target / "adapter_config.json").exists()
+def write_card(folder: RunFolder, plan: Plan, checkpoint: Checkpoint, target: Path, loading: Loading) -> None:
+    spec, step, is_adapter = plan.spec, checkpoint.step, (target / "adapter_config.json").exists()
     sources = [source.path or "" for source in spec.data.entries]
     header: dict[str, Any] = {"tags": ["launch", spec.method]}
     if spec.model.name:
@@ -91,9 +79,10 @@ def write_card(folder: RunFolder, plan: Plan, step: int, target: Path) -> None:
         f"# {'An adapter for' if is_adapter else 'A fine-tune of'} {base}\n",
         f"Trained for {counted(step, 'step')} on {data or 'the examples of its own task'}{size}.",
         "The licences of the base model and of the data apply.\n",
-        f"## Loading\n\n{_code(_loading(plan, target), 'python')}\n",
+        *([f"**{warning}**\n"] if (warning := worse_than_untuned(folder, checkpoint)) else []),
+        f"## Loading\n\n{_code(loading.code, 'python')}\n\n{loading.proof}\n",
         f"## Metrics at step {step}\n",
-        *_metrics(folder, step),
+        *_metrics(folder, checkpoint),
         f"\n## Recipe\n\n{_code(redact(short_yaml(recipe)), 'yaml')}\n",
     ]
     (target / "README.md").write_text("\n".join(lines), encoding="utf-8")

@@ -1,0 +1,171 @@
+"""The built-in task's results, each written and then proved; and the same proof of what a run starts from."""
+
+import tempfile
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from launcher.errors import Refusal, RunError, first_line
+from launcher.hardware.host import free_ram
+from launcher.models import hub
+from launcher.models.adapter_files import StartingAdapter
+from launcher.models.place import DTYPES
+from launcher.models.prequantized import stored_format
+from launcher.models.towers import is_multimodal
+from launcher.models.vocabulary import vocabulary_size
+from launcher.plan.inputs import find_corpus
+from launcher.plan.schema import Plan
+from launcher.results.adapter import write_adapter
+from launcher.results.blueprint import Blueprint
+from launcher.results.card import Loading
+from launcher.results.configs import write_config, write_generation_config
+from launcher.results.inputs import Inputs, copy_files
+from launcher.results.loading import AdapterCode, has_stock_loader, whole_model_code
+from launcher.results.outputs import Outputs, recorded_outputs
+from launcher.results.proof import SIGNIFICANT_BITS, Trial, Verdict, prove
+from launcher.results.shards import ExportedTensors, write_shards
+from launcher.results.tokenizer_files import behaviour, write_tokenizer
+from launcher.results.trained import TrainedModel
+from launcher.run.folder import RunFolder
+from launcher.run.results import note_base
+from launcher.spec.schema import Spec
+
+_SCRATCH = ".proof"
+
+
+def _classes(plan: Plan) -> tuple[str, ...]:
+    return (plan.data or find_corpus(plan)).classes if plan.spec.chosen_objective.scores else ()
+
+
+def trained_model(folder: RunFolder, plan: Plan, checkpoint: Path | None, whole: bool = True) -> TrainedModel:
+    blueprint = Blueprint(plan.spec, Inputs(plan.spec.model, folder.inputs), _classes(plan), whole)
+    return TrainedModel(blueprint, checkpoint, DTYPES[plan.precision])
+
+
+def _write_small_files(trained: TrainedModel, dtype: torch.dtype, target: Path) -> None:
+    copy_files(trained.blueprint.inputs.files, target)
+    write_config(trained, dtype, target)
+    write_generation_config(trained.blueprint, target)
+    write_tokenizer(trained.blueprint.inputs, target)
+
+
+def _proved(blueprint: Blueprint, trial: Trial, alternatives: list[str]) -> Loading:
+    tokenizer = blueprint.tokenizer
+    checks = {"tokenizer": behaviour(tokenizer), "stop_token": None if blueprint.head else tokenizer.eos_token_id}
+    verdict = prove(trial.model_copy(update=checks), alternatives, trial.folder.with_name(_SCRATCH))
+    if verdict.fault:
+        raise RunError(
+            f"the result is not handed over. Loaded in stock libraries as its card says, {verdict.fault}.",
+            "The checkpoint is unharmed. `launch export --unproved` writes a model without this check.",
+        )
+    if not trial.outputs:
+        return Loading(verdict.code, "It loads in stock libraries. Its checkpoint has no outputs to compare it with.")
+    what = "scores" if blueprint.head else "log-probabilities"
+    return Loading(
+        verdict.code,
+        f"Loaded in stock libraries as its card says, it gives the run's own {what} on {len(trial.outputs.ids)} "
+        f"excerpts of the data, to within {verdict.gap:.1g} on average.",
+    )
+
+
+def export(
+    folder: RunFolder, plan: Plan, checkpoint: Path, target: Path, precision: str, proof: bool, ram_bytes: int = 0
+) -> Loading:
+    """A whole model. Adapters are merged into the weights that they were trained on, quantised or not."""
+    trained = trained_model(folder, plan, checkpoint)
+    _write_small_files(trained, DTYPES[precision], target)
+    write_shards(ExportedTensors(trained, DTYPES[precision]), target)
+    code = whole_model_code(trained.blueprint)
+    if not proof:
+        return Loading(code, "It was not loaded or compared with the run's own model.")
+    trial = Trial(
+        folder=target, outputs=recorded_outputs(checkpoint), bits=SIGNIFICANT_BITS[precision], ram_bytes=ram_bytes
+    )
+    return _proved(trained.blueprint, trial, [code])
+
+
+def _base_line(folder: RunFolder, spec: Spec) -> str:
+    """A card may be published, so it does not say where a local base lies. The run folder does."""
+    place = hub.location(spec.model.name or "")
+    if not hub.is_local(place):
+        return f"base = {place!r}"
+    note_base(folder, place)
+    remark = f"or give the folder of {hub.public_name(place)!r}"
+    return f'base = open(f"{{path}}/../{folder.base_file.name}").read()  # {remark}'
+
+
+def write_result(folder: RunFolder, plan: Plan, checkpoint: Path, target: Path) -> Loading:
+    spare_ram = free_ram() // 2
+    if plan.spec.method == "full":
+        return export(folder, plan, checkpoint, target, plan.precision, True, spare_ram)
+    trained = trained_model(folder, plan, checkpoint)
+    blueprint, rows = trained.blueprint, trained.rows if trained.is_resized else None
+    write_adapter(trained, plan.working_dir, target)
+    write_generation_config(blueprint, target)
+    write_tokenizer(blueprint.inputs, target)
+    alternatives = list(AdapterCode(blueprint, trained.trained_in, rows, _base_line(folder, plan.spec)).alternatives())
+    if not has_stock_loader(blueprint):
+        return Loading(
+            alternatives[0],
+            f"It was not compared with the run's own model, since stock libraries cannot load this base's "
+            f"{stored_format(blueprint.own_config)} on a CPU. `launch export` writes a model that is.",
+        )
+    return _proved(
+        blueprint, Trial(folder=target, outputs=recorded_outputs(checkpoint), ram_bytes=spare_ram), alternatives
+    )
+
+
+def start_verdict(folder: RunFolder, plan: Plan, outputs: Outputs, new_head: Tensor | None) -> Verdict | None:
+    """Whether the run begins at what stock libraries give for its adapter or classifier. None if they cannot say."""
+    spec, inputs = plan.spec, Inputs(plan.spec.model, folder.inputs)
+    adapter = StartingAdapter(spec.model) if spec.model.adapter else None
+    blueprint = Blueprint(spec, inputs, _classes(plan), whole=not adapter or adapter.is_for_whole_model)
+    if not has_stock_loader(blueprint):
+        return None
+    rows = adapter.vocabulary_size if adapter else None
+    code = AdapterCode(
+        blueprint,
+        DTYPES[plan.precision],
+        rows if rows != vocabulary_size(blueprint.base) else None,
+        base=f"base = {hub.location(spec.model.name or '')!r}",
+        path=f"path = {str(adapter.folder) if adapter else None!r}",
+        is_result=False,
+    )
+    trial = Trial(
+        folder=folder.path,
+        outputs=outputs,
+        ram_bytes=free_ram() // 2,
+        rows=len(inputs.tokenizer),
+        new_head=None if new_head is None else new_head.tolist(),
+    )
+    return prove(trial, code.alternatives(), folder.path / _SCRATCH)
+
+
+def check_result(spec: Spec, classes: tuple[str, ...]) -> None:
+    """Before step 1, all of writing a result that needs no trained weights."""
+    blueprint = Blueprint(spec, Inputs(spec.model), classes)
+    has_towers = is_multimodal(blueprint.base.config)
+    if (
+        has_towers
+        and not hub.is_local(spec.model.name or "")
+        and not any("processor" in each for each in blueprint.inputs.files)
+    ):
+        raise Refusal(
+            f"the cache has no processor files for {spec.model.name}, so an export could not take images or audio.",
+            "Run `launch prepare` on a machine that reaches the hub and shares this cache.",
+        )
+    trained = TrainedModel(blueprint, None, torch.float32)
+    try:
+        with tempfile.TemporaryDirectory(prefix="launch-result-") as scratch:
+            _write_small_files(trained, torch.float32, Path(scratch))
+        for source in trained.sources:
+            source.as_stored({name: torch.empty(each.shape, device="meta") for name, each in source.weights.items()})
+        if spec.method != "full":
+            blueprint.adapted()
+    except (Refusal, OSError):
+        raise
+    except Exception as error:  # each library has its own
+        raise Refusal(
+            f"the result could not be written for {spec.model.name}: {type(error).__name__}: {first_line(error)}"
+        ) from None

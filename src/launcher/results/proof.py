@@ -1,0 +1,91 @@
+"""The proof that a folder holds the model that was trained: stock libraries load it, and it gives the same outputs.
+
+They run in a process of their own and on the CPU, so nothing that training patched or placed can take part.
+"""
+
+import os
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+
+from launcher.plan.environment import ALLOCATOR_SETTINGS, LAUNCHER_VARIABLES
+from launcher.results.outputs import Outputs
+from launcher.run.lifetime import die_with_parent
+
+SIGNIFICANT_BITS = {"fp32": 20, "fp16": 11, "bf16": 8, "bf16_pure": 8}
+"""Of each precision's arithmetic. Long sums in another order cost fp32 a few of its 24."""
+
+
+class Trial(BaseModel):
+    """What `results.stock` is to run."""
+
+    code: str = ""
+    """It sets `model`, and `tokenizer` too if that is to be checked."""
+    folder: Path
+    """Where the code runs."""
+    outputs: Outputs | None
+    """Without them, the model only has to load."""
+    bits: int = SIGNIFICANT_BITS["fp32"]
+    """Those of the weights as they were written."""
+    tokenizer: dict[str, Any] | None = None
+    """How it is to behave."""
+    stop_token: int | None = None
+    ram_bytes: int = 0
+    """Weights that the libraries convert as they load may take this much. The rest goes to disk."""
+    rows: int | None = None
+    """For a starting point: the size that the run grows its embeddings to."""
+    new_head: list[list[float]] | None = None
+    """For a starting point: the score head that the run adds."""
+
+
+class Verdict(BaseModel):
+    fault: str | None = None
+    gap: float | None = None
+    """The mean absolute difference of the outputs."""
+    code: str = ""
+
+
+def _run(trial: Trial, scratch: Path) -> Verdict:
+    shutil.rmtree(scratch, ignore_errors=True)
+    scratch.mkdir()
+    environment = {
+        name: value
+        for name, value in os.environ.items()
+        if not LAUNCHER_VARIABLES.fullmatch(name) and name not in ALLOCATOR_SETTINGS["cpu"]
+    }
+    # All files are at hand by now. Loading ahead in threads would hold a whole model's converted weights.
+    environment |= {"CUDA_VISIBLE_DEVICES": "", "HF_HUB_OFFLINE": "1", "HF_DEACTIVATE_ASYNC_LOAD": "1"}
+    try:
+        (scratch / "trial.json").write_text(trial.model_dump_json(), encoding="utf-8")
+        done = subprocess.run(
+            [sys.executable, "-m", "launcher.results.stock", str(scratch)],
+            env=environment | {"DS_ACCELERATOR": "cpu"},
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            preexec_fn=die_with_parent,
+            start_new_session=True,  # a request to stop is for training, which has ended
+        )
+        if (answer := scratch / "verdict.json").is_file():
+            return Verdict.model_validate_json(answer.read_bytes())
+        last_words = done.stderr.strip().splitlines()[-1:]
+        return Verdict(
+            fault=f"the process that loads it ends with code {done.returncode}. {''.join(last_words)}".strip()
+        )
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def prove(trial: Trial, alternatives: Iterable[str], scratch: Path) -> Verdict:
+    """The verdict on the first code that passes, or else on the last."""
+    for code in alternatives:
+        verdict = _run(trial.model_copy(update={"code": code}), scratch.absolute()).model_copy(update={"code": code})
+        if not verdict.fault:
+            break
+    return verdict

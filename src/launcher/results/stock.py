@@ -1,0 +1,110 @@
+"""`python -m launcher.results.stock FOLDER`: runs the `Trial` that is in the folder, and leaves its `Verdict` there.
+
+A gap within the arithmetic's own resolution passes at once. Models differ a lot in how far rounding moves their
+outputs, so for a larger one that is measured: the model runs again with every layer's output disturbed by a rounding
+error. The gap may be a few times what that causes.
+"""
+
+import os
+import sys
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from launcher.errors import first_line
+from launcher.hardware.host import usable_cores
+from launcher.models.scores import SCORE
+from launcher.models.vocabulary import with_rows
+from launcher.noise import quiet_libraries
+from launcher.results.frugal import frugal_loading, frugal_passes
+from launcher.results.proof import Trial, Verdict
+from launcher.results.tokenizer_files import behaviour
+
+_LEAST_TOLERANCE = 1e-3
+_MARGIN = 4
+
+
+def _as_the_run_starts(model: Any, trial: Trial) -> None:
+    """What a run adds to its starting point would otherwise be random here."""
+    for name, module in model.named_modules() if trial.new_head else ():
+        if SCORE in name.split(".") and isinstance(module, nn.Linear):
+            module.weight = nn.Parameter(torch.tensor(trial.new_head, dtype=module.weight.dtype))
+    layers = filter(None, (model.get_input_embeddings(), model.get_output_embeddings())) if trial.rows else ()
+    for module in (inner for layer in layers for name, inner in layer.named_modules() if "lora_" not in name):
+        for name, weight in list(module.named_parameters(recurse=False)):
+            setattr(module, name, nn.Parameter(with_rows(weight.detach(), max(trial.rows or 0, len(weight)))))
+
+
+@torch.no_grad()
+def _outputs(model: Any, ids: Tensor) -> Tensor:
+    logits = model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False).logits
+    if logits.ndim == 2:  # a score head's
+        scores: Tensor = logits.float()
+        return scores
+    rows = zip(logits[:, :-1], ids[:, 1:, None], strict=True)
+    return torch.stack([row.log_softmax(dim=-1, dtype=torch.float32).gather(1, targets)[:, 0] for row, targets in rows])
+
+
+def _disturb(model: nn.Module, bits: int) -> None:
+    def disturbed(module: nn.Module, inputs: Any, output: Any) -> Any:
+        if not isinstance(output, Tensor) or not output.is_floating_point():
+            return output
+        return (output * torch.empty(output.shape).uniform_(1 - 2**-bits, 1 + 2**-bits)).to(output.dtype)
+
+    torch.manual_seed(0)
+    for module in model.modules():
+        if next(module.parameters(recurse=False), None) is not None:
+            module.register_forward_hook(disturbed)
+
+
+def _text_fault(loaded: dict[str, Any], trial: Trial) -> str | None:
+    found = behaviour(loaded["tokenizer"]) if trial.tokenizer else {}
+    if odd := [name for name, value in (trial.tokenizer or {}).items() if found[name] != value]:
+        return f"its tokenizer differs from the run's in its {odd[0]}"
+    if trial.stop_token is not None:
+        stops = loaded["model"].generation_config.eos_token_id
+        if trial.stop_token not in (stops if isinstance(stops, list) else [stops]):
+            return "it would not stop at the end token that it was trained with"
+    return None
+
+
+def judge(trial: Trial, scratch: Path) -> Verdict:
+    os.chdir(trial.folder)
+    loaded: dict[str, Any] = {}
+    with frugal_loading(trial.ram_bytes, scratch):
+        exec(trial.code, loaded)
+    if (fault := _text_fault(loaded, trial)) or not trial.outputs:
+        return Verdict(fault=fault)
+    model, bits = loaded["model"], min(trial.bits, trial.outputs.bits)
+    _as_the_run_starts(model, trial)
+    ids, wanted = torch.tensor(trial.outputs.ids), torch.tensor(trial.outputs.values)
+    with frugal_passes(model):
+        found = _outputs(model, ids)
+        if found.shape != wanted.shape:
+            return Verdict(fault=f"it gives {found.shape[1]} outputs, and the run's model {wanted.shape[1]}")
+        gap, tolerance = float((found - wanted).abs().mean()), max(_LEAST_TOLERANCE, _MARGIN * 2**-bits)
+        if gap > tolerance:
+            _disturb(model, bits)
+            tolerance += _MARGIN * float((_outputs(model, ids) - found).abs().mean())
+    if gap <= tolerance:
+        return Verdict(gap=gap)
+    return Verdict(fault=f"its outputs are {gap:.2g} from the run's on average, and rounding explains {tolerance:.2g}")
+
+
+def main(scratch: Path) -> None:
+    quiet_libraries()
+    warnings.simplefilter("ignore")
+    torch.set_num_threads(usable_cores())
+    try:
+        verdict = judge(Trial.model_validate_json((scratch / "trial.json").read_bytes()), scratch)
+    except Exception as error:  # whatever the libraries raise is the finding
+        verdict = Verdict(fault=f"it fails with {type(error).__name__}: {first_line(error)}")
+    (scratch / "verdict.json").write_text(verdict.model_dump_json(), encoding="utf-8")
+    os._exit(0)  # tearing down a large model takes time
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))
