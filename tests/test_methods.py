@@ -5,6 +5,7 @@ from functools import cache
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
@@ -233,3 +234,14 @@ def test_export_of_int8_is_close_to_the_trained_model(runs, world, tmp_path):
     merged = AutoModelForCausalLM.from_pretrained(tmp_path / "merged")
     # Training also rounds the activations, which merged weights cannot.
     assert held_out_loss(merged, world) == pytest.approx(metrics(runs / "int8-fsdp")[-1]["eval_loss"], rel=0.005)
+
+
+@pytest.mark.parametrize("name", named("8bit", "paged"))
+def test_8bit_adamw_keeps_the_embeddings_state_in_32_bits(name, runs):
+    """As transformers' Trainer does. The head is as large, and is quantised."""
+    entries = dcp.FileSystemReader(runs / name / "checkpoints/step-6").read_metadata().state_dict_metadata
+    moments = [entry for key, entry in entries.items() if key.endswith(".state1") and entry.size.numel() >= 2048]
+    exact = [entry.size.numel() for entry in moments if entry.properties.dtype == torch.float32]
+    embeddings = tiny.SHAPE["vocab_size"] * tiny.SHAPE["hidden_size"]
+    assert sum(exact) >= embeddings
+    assert name.endswith("hsdp") or any(entry.properties.dtype == torch.uint8 for entry in moments)

@@ -4,15 +4,16 @@ import copy
 
 import pytest
 import torch
-from peft import AutoPeftModelForCausalLM, PeftModel
+from peft import PeftModel
 from torch.nn import functional
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoTokenizer
 
 from launcher import Run
 from launcher.check import reference, tiny
 from launcher.check.batch import run_together
 from launcher.terminal import printable
 
+from support.cards import loaded
 from support.commands import call, curve, metrics, plan, refused, write_only
 from support.objectives import OBJECTIVES, plain_curve
 from support.sweep import sampled
@@ -99,13 +100,7 @@ def test_new_tokens_are_trained_and_exported(name, runs, world, tmp_path):
     tokenizer = AutoTokenizer.from_pretrained(tmp_path / "merged")
     assert (len(tokenizer), tokenizer.eos_token) == (261, "<|im_end|>")
     total = count = 0
-    models = [
-        each.from_pretrained(folder, attn_implementation="eager")
-        for each, folder in (
-            (AutoModelForCausalLM, tmp_path / "merged"),
-            (AutoPeftModelForCausalLM, runs / name / "model"),
-        )
-    ]
+    models = [loaded(folder)[0] for folder in (tmp_path / "merged", runs / name / "model")]
     for row in world.held_out:
         turns = [{"role": "user", "content": row["prompt"]}, {"role": "assistant", "content": row["response"]}]
         ids = tokenizer.apply_chat_template(turns, return_dict=True, return_tensors="pt")["input_ids"][:, :-1]

@@ -52,9 +52,12 @@ def test_case_b_under_ddp_is_refused_with_the_arithmetic():
 
 
 def test_case_b_with_8bit_adam_and_no_reference_replicates():
-    planned = plan(*CASE_B, "precision=fp32", "train.optimizer=adamw_8bit", "kl.beta=0")
+    job = [*CASE_B, "precision=fp32", "train.optimizer=adamw_8bit", "kl.beta=0"]
+    planned = plan(*job, "train.exact_embedding_state=false")
     assert planned["strategy"] == "ddp"
     assert state_gib(planned) == pytest.approx(24.4, abs=0.05)
+    by_default = plan(*job, "strategy=ddp", "memory.must_fit=false")
+    assert state_gib(by_default) == pytest.approx(24.4 + 256000 * 2304 * (8 - 2 - 8 / 256) / GIB, abs=0.05)
 
 
 def test_case_c_shares_work_by_each_cards_means():

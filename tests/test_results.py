@@ -19,6 +19,7 @@ from launcher.files import filling_folder
 from launcher.plan.rehearsal import stage
 from launcher.run.folder import RunFolder
 
+from support.cards import loaded
 from support.commands import LAUNCH, ROOT, call, curve, execute, launch, metrics, plan, refused, write_only
 
 pytestmark = pytest.mark.slow
@@ -79,7 +80,8 @@ def test_the_same_weights_in_another_place_are_the_same_model(run, trained):
     assert "same weights are now at" in call("resume", run, "model.name=base").out
     call("export", run)
     assert_exported(run / "exports/step-2", trained)
-    assert AutoPeftModelForCausalLM.from_pretrained(run / "model").name_or_path == str(Path("base").absolute())
+    assert AutoPeftModelForCausalLM.from_pretrained(run / "model").name_or_path == "./base"
+    assert loaded(run / "model")[0].name_or_path == str(Path("base").absolute())
 
 
 def test_a_run_that_has_gone_on_offers_no_stale_result(run, world):

@@ -227,3 +227,13 @@ def test_fork_of_a_recipe_that_builds_on_its_neighbour():
 
 def test_key_reference_is_up_to_date():
     assert (ROOT / "docs/keys.md").read_text(encoding="utf-8") == key_reference(), "run `make docs`"
+
+
+def test_a_recipes_learning_rate_follows_a_change_of_method(capsys):
+    assert compose(["recipe=lora_llama8b", "method=full"]).train.lr == 2e-5
+    assert "train.lr=0.0002 is for method=lora, so method=full gets 2e-05" in capsys.readouterr().err
+    assert compose(["recipe=full_gemma2b", "method=qlora"]).train.lr == 1e-4
+    capsys.readouterr()
+    assert compose(["recipe=lora_llama8b", "method=qlora"]).train.lr == 2e-4
+    assert compose(["recipe=lora_llama8b", "method=full", "train.lr=2e-4"]).train.lr == 2e-4
+    assert capsys.readouterr().err == ""

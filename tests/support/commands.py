@@ -71,10 +71,10 @@ def plan(*arguments):
     return json.loads(call("plan", *arguments, "--json").out)
 
 
-def write_only(*arguments):
+def write_only(*arguments, expect=0):
     """All that `launch` or `launch resume` does before it starts the workers."""
     with mock.patch("launcher.api.training._attempt", return_value=None):
-        return call(*arguments)
+        return call(*arguments, expect=expect)
 
 
 def read_json(path):

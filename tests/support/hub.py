@@ -3,6 +3,7 @@
 import base64
 import json
 import threading
+from collections import defaultdict
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
@@ -10,7 +11,7 @@ from types import SimpleNamespace
 
 @contextmanager
 def serving(token):
-    hub = SimpleNamespace(private={}, files={})
+    hub = SimpleNamespace(private={}, files=defaultdict(dict), titles={})
 
     class Handler(BaseHTTPRequestHandler):
         def log_message(self, *_):
@@ -24,9 +25,12 @@ def serving(token):
 
         def do_GET(self):
             name = "/".join(self.path.partition("?")[0].split("/")[3:5])
-            self.answer(
-                [] if "/tree/" in self.path else {"id": name, "private": hub.private.get(name), "sha": "0" * 40}
-            )
+            if "/tree/" in self.path:
+                return self.answer([{"type": "file", "path": each, "size": 1, "oid": "0"} for each in hub.files[name]])
+            if "/commits/" in self.path:
+                commit = {"id": "0" * 40, "authors": [], "date": "2026-01-01T00:00:00.000Z", "message": ""}
+                return self.answer([commit | {"title": hub.titles.get(name, "initial commit")}])
+            return self.answer({"id": name, "private": hub.private.get(name), "sha": "0" * 40})
 
         def do_POST(self):
             body = self.rfile.read(int(self.headers["Content-Length"]))
@@ -47,8 +51,14 @@ def serving(token):
                     }
                 )
             if "/commit/" in self.path:
-                files = [line["value"] for line in map(json.loads, body.splitlines()) if line["key"] == "file"]
-                hub.files |= {each["path"]: base64.b64decode(each["content"]) for each in files}
+                name = "/".join(self.path.split("/")[3:5])
+                for line in map(json.loads, body.splitlines()):
+                    if line["key"] == "header":
+                        hub.titles[name] = line["value"]["summary"]
+                    elif line["key"] == "file":
+                        hub.files[name][line["value"]["path"]] = base64.b64decode(line["value"]["content"])
+                    else:
+                        del hub.files[name][line["value"]["path"]]
                 return self.answer({"commitUrl": f"{hub.url}/me/tea/commit/{'1' * 40}", "commitOid": "1" * 40})
             return self.answer([] if "paths-info" in self.path else {})
 

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,7 @@ from launcher.models.load import empty_model
 from launcher.models.scores import HEAD_SETTINGS, SCORE
 from launcher.models.towers import Renamer
 from launcher.models.vocabulary import embedding_names, has_tied_head, with_rows
-from launcher.spec.schema import Model
+from launcher.spec.schema import Spec
 
 CHANGES_FILE = "config_changes.json"
 """Beside an adapter: what `model.config` or a score head changed in its base, as arguments of `from_pretrained`."""
@@ -40,8 +41,8 @@ def without_wrappers(name: str) -> str:
 class StartingAdapter:
     """The files that `model.adapter` names, under the names that the trained model has for their tensors."""
 
-    def __init__(self, model: Model) -> None:
-        self.model, self.name = model, model.adapter or ""
+    def __init__(self, spec: Spec) -> None:
+        self.model, self.name, self.scores = spec.model, spec.model.adapter or "", spec.chosen_objective.scores
         self.folder = hub.snapshot(self.name, None, weights=True, marker="adapter_config.json")
         try:
             self.config: dict[str, Any] = json.loads((self.folder / "adapter_config.json").read_bytes())
@@ -50,23 +51,35 @@ class StartingAdapter:
             raise Refusal(f"cannot read the adapter in {self.folder}: {first_line(error)}") from None
         self._saved = {key.removeprefix(PREFIX): value for key, value in saved.items()}
 
-    def _empty_base(self, whole: bool = False) -> Any:
+    def _empty_base(self, whole: bool) -> Any:
         config, _ = find_config(self.model.name or "", self.model.revision, self.model.trust_remote_code)
         return empty_model(config, self.model.trust_remote_code, whole)
 
     @cached_property
     def _base(self) -> Any:
-        return self._empty_base()
+        return self._empty_base(whole=False)
+
+    @cached_property
+    def _embedding_names(self) -> tuple[str, str]:
+        return embedding_names(self._base)
+
+    @cached_property
+    def _rename(self) -> Renamer:
+        return Renamer(self._empty_base(whole=True), self._base)
+
+    def _in_use(self, names: Iterable[str]) -> list[str]:
+        """Renamed, and without the output head's where a score head takes its place."""
+        head = self._embedding_names[1].rpartition(".")[2]
+        return [self._rename(name) for name in names if not (self.scores and head in name.split("."))]
 
     @cached_property
     def tensors(self) -> dict[str, Tensor]:
-        rename = Renamer(self._empty_base(whole=True), self._base)
-        return {rename(key): value for key, value in self._saved.items()}
+        return {name: value for key, value in self._saved.items() for name in self._in_use([key])}
 
     @property
     def is_for_whole_model(self) -> bool:
         """Whether it names its layers as a multimodal model does, where training has the language model alone."""
-        return self.tensors.keys() != self._saved.keys()
+        return any(self._rename(key) != key for key in self._saved)
 
     @cached_property
     def whole_weights(self) -> dict[str, Tensor]:
@@ -75,7 +88,7 @@ class StartingAdapter:
 
     @property
     def _embeddings(self) -> list[Tensor]:
-        keys = [f"{name}.weight" for name in embedding_names(self._base)]
+        keys = [f"{name}.weight" for name in self._embedding_names]
         return [self.whole_weights[key] for key in keys if key in self.whole_weights]
 
     @property
@@ -85,12 +98,12 @@ class StartingAdapter:
 
     def _unties_head(self) -> bool:
         """peft trains a copy of each module that it is to save, so a tied pair parts unless it is told otherwise."""
-        if not self._embeddings or not has_tied_head(self._base):
+        if self.scores or not self._embeddings or not has_tied_head(self._base):
             return False
         if len(self._embeddings) == 2:
             return not torch.equal(*self._embeddings)
         copied = {name.rpartition(".")[2] for name in self.config.get("modules_to_save") or ()}
-        is_copy = any(name.rpartition(".")[2] in copied for name in embedding_names(self._base))
+        is_copy = any(name.rpartition(".")[2] in copied for name in self._embedding_names)
         return is_copy and not self.config.get("ensure_weight_tying")
 
     def _refuse_unsupported(self, fused: set[str]) -> None:
@@ -120,15 +133,14 @@ class StartingAdapter:
         listed = config["target_modules"]
         is_narrowed = config.get("layers_to_transform") not in (None, []) or config.get("exclude_modules")
         lists_its_layers = isinstance(listed, list) and not is_narrowed and not self.is_for_whole_model
-        rename = Renamer(self._empty_base(whole=True), self._base)
         return {
             "lora.r": config["r"],
             "lora.alpha": float(config["lora_alpha"]),
             **({"lora.experts": True} if fused else {}),
             "lora.dora": bool(config.get("use_dora")),
-            "lora.targets": tuple(sorted(listed if lists_its_layers else layers)),
+            "lora.targets": tuple(sorted(self._in_use(listed) if lists_its_layers else layers)),
             "lora.also_train": tuple(
-                rename(name) for name in config.get("modules_to_save") or () if name not in (SCORE, "classifier")
+                name for name in self._in_use(config.get("modules_to_save") or ()) if name not in (SCORE, "classifier")
             ),
             "lora.untie_head": self._unties_head(),
         }
@@ -148,6 +160,8 @@ class StartingAdapter:
     def other_base(self) -> str | None:
         """The model that it was made for, unless that is `model.name` as far as can be told."""
         own, given = str(self.config.get("base_model_name_or_path") or ""), hub.location(self.model.name or "")
+        if (noted := self.folder.parent / "base_model.txt").is_file():  # by the run whose result it is
+            own = noted.read_text(encoding="utf-8")
         if Path(own, "config.json").is_file() and hub.is_local(given):
             try:
                 is_same = len({hub.weights_fingerprint(str(Path(each).absolute()), None) for each in (own, given)}) == 1
@@ -162,7 +176,7 @@ class StartingAdapter:
         """Fill the named adapter slots and the whole weights. On the meta device, only shapes are checked."""
         parameters = {without_wrappers(key): each for key, each in model.named_parameters(remove_duplicate=False)}
         parameters |= {key: each for key, each in model.named_parameters() if "lora_" in key}
-        by_token = tuple(f"{name}." for name in embedding_names(self._base))
+        by_token = tuple(f"{name}." for name in self._embedding_names)
         values = dict(self.whole_weights)
         for key, value in self.tensors.items():
             if match := _LOW_RANK.fullmatch(key):

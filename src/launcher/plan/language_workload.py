@@ -22,7 +22,7 @@ from launcher.models.quantize import FORMATS
 from launcher.models.scores import as_classifier
 from launcher.models.tiles import find_mlps
 from launcher.models.towers import drop_towers, is_multimodal
-from launcher.plan.estimate.memory import PROCESS_BYTES, SHARD_BYTES
+from launcher.plan.estimate.memory import EXCERPT_TOKENS, EXCERPTS, PROCESS_BYTES, SHARD_BYTES
 from launcher.plan.lengths import length_warnings, unscaled_length
 from launcher.plan.skeleton import make_fake, thin_out
 from launcher.plan.workload import Facts, Pass, Workload
@@ -199,11 +199,13 @@ def _workload(
 def _size_result(workload: Workload, spec: Spec, config: Any, model: Any) -> None:
     width, sizes = DTYPES[workload.precision].itemsize, {name: each.numel() for name, each in model.named_parameters()}
     fused = sum(each.numel() for experts in fused_experts(model).values() for each in experts.parameters())
-    # A weight passes through fp32 with its update, or in the proof with its 16-bit self; and there is a second process.
-    workload.writing_bytes = 10 * max(sizes.values()) + PROCESS_BYTES
+    # The proof has a process of its own, which holds its logits in parts and whole.
+    workload.writing_bytes = PROCESS_BYTES + 2 * width * EXCERPTS * EXCERPT_TOKENS * config.get_text_config().vocab_size
     if spec.method == "full":
         workload.result_bytes = empty_model(config, spec.model.trust_remote_code, whole=True).num_parameters() * width
-        workload.writing_bytes += min(workload.result_bytes, SHARD_BYTES)
+        # A weight comes from the checkpoint in fp32, and its cast joins a shard.
+        writing = (4 + width) * max(sizes.values()) + min(workload.result_bytes, SHARD_BYTES)
+        workload.writing_bytes = max(workload.writing_bytes, writing)
         workload.proof_bytes = fused * width
     elif spec.method in FORMATS and not stored_format(config):
         workload.proof_bytes = fused * width + (sum(sizes.values()) - fused) * FORMATS[spec.method].bits // 8

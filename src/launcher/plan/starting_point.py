@@ -37,7 +37,7 @@ def _head_classes(spec: Spec) -> tuple[str, ...]:
     """The names of the outputs of the score head that the run goes on with, if it has one and they have any."""
     config = _config(spec)
     is_classifier = any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
-    of_adapter = StartingAdapter(spec.model).changes().get("id2label") if spec.model.adapter else None
+    of_adapter = StartingAdapter(spec).changes().get("id2label") if spec.model.adapter else None
     numbered = {int(at): name for at, name in (of_adapter or (config.id2label if is_classifier else {})).items()}
     names = tuple(str(numbered[at]) for at in sorted(numbered))
     return () if names == tuple(f"LABEL_{at}" for at in range(len(names))) else names
@@ -61,7 +61,7 @@ def _with_classes(spec: Spec) -> Spec:
 def settled(spec: Spec) -> Spec:
     """With the starting adapter's shape and config and a head's classes. Added tokens get their embeddings trained."""
     if spec.model.adapter:
-        adapter = StartingAdapter(spec.model)
+        adapter = StartingAdapter(spec)
         spec = spec.replace(adapter.settings() | {"model.config": spec.model.config or adapter.model_config()})
     if spec.model.add_tokens and spec.method != "full":
         names = _leaves(embedding_names(_empty_model(spec)))[: 1 if spec.chosen_objective.scores else 2]
@@ -70,7 +70,7 @@ def settled(spec: Spec) -> Spec:
 
 
 def has_trained_head(spec: Spec) -> bool:
-    if spec.model.adapter and f"{SCORE}.weight" in StartingAdapter(spec.model).whole_weights:
+    if spec.model.adapter and f"{SCORE}.weight" in StartingAdapter(spec).whole_weights:
         return True
     return bool(
         stored_tensors(hub.snapshot(spec.model.name or "", spec.model.revision, weights=True), f"{SCORE}.weight")
@@ -79,7 +79,7 @@ def has_trained_head(spec: Spec) -> bool:
 
 def check(spec: Spec, corpus: Corpus) -> list[str]:
     """Refuse now what the workers would find wrong with the weights after a wait in the queue. Returns warnings."""
-    adapter = StartingAdapter(spec.model) if spec.model.adapter else None
+    adapter = StartingAdapter(spec) if spec.model.adapter else None
     if spec.reference:
         _check_reference(spec)
     if adapter:

@@ -16,6 +16,7 @@ from launcher.models.blocks import find_blocks
 from launcher.models.read_ahead import is_mapped, read_now, release_pages
 
 _SMALL_BYTES = 2**20
+_MOST_AT_ONCE = 2**25  # weights
 _PRODUCTS = (functional.linear, functional.grouped_mm, torch.addmm, torch.bmm, torch.matmul, Tensor.matmul)
 _HALVES = (torch.bfloat16, torch.float16)
 
@@ -58,6 +59,13 @@ class _ProductsInFp32(TorchFunctionMode):
         def wide(value: Any) -> Any:
             return value.float() if isinstance(value, Tensor) and value.dtype in _HALVES else value
 
+        if (
+            function is functional.linear
+            and args[1].numel() > _MOST_AT_ONCE
+            and not any(each is not None for each in (*args[2:], *kwargs.values()))
+        ):
+            parts = args[1].split(max(1, _MOST_AT_ONCE // args[1].shape[1]))  # an output head would take GiBs in fp32
+            return torch.cat([function(wide(args[0]), wide(part)).to(args[0].dtype) for part in parts], dim=-1)
         return function(*map(wide, args), **{name: wide(each) for name, each in kwargs.items()}).to(args[0].dtype)
 
 

@@ -14,7 +14,7 @@ from launcher.files import building_folder
 from launcher.models import hub
 from launcher.models.adapter_files import StartingAdapter
 from launcher.models.tokenizer import load_tokenizer
-from launcher.spec.schema import Model
+from launcher.spec.schema import Model, Spec
 
 _BASE, _ADAPTER_WEIGHTS = "base", "adapter_weights.safetensors"
 _LARGEST_FILE = 2**27
@@ -50,22 +50,22 @@ def _settings_among(files: dict[str, Path]) -> dict[str, Path]:
     return {name: file for name, file in files.items() if _SETTINGS.fullmatch(name)}
 
 
-def save_inputs(model: Model, target: Path) -> None:
-    files = _base_files(model)
+def save_inputs(spec: Spec, target: Path) -> None:
+    model, files = spec.model, _base_files(spec.model)
     with building_folder(target) as partial:
         copy_files(_settings_among(files), partial)
         load_tokenizer(model).save_pretrained(partial)
         (partial / _BASE).mkdir()
         copy_files(files, partial / _BASE)
         if model.adapter:  # those that stay frozen are in no checkpoint
-            save_file(StartingAdapter(model).whole_weights, partial / _ADAPTER_WEIGHTS)
+            save_file(StartingAdapter(spec).whole_weights, partial / _ADAPTER_WEIGHTS)
 
 
 class Inputs:
     """Reads them back. What a run has not kept, or before it begins, comes from the originals."""
 
-    def __init__(self, model: Model, kept: Path | None = None) -> None:
-        self.model, self.kept = model, kept if kept and kept.is_dir() else None
+    def __init__(self, spec: Spec, kept: Path | None = None) -> None:
+        self.spec, self.model, self.kept = spec, spec.model, kept if kept and kept.is_dir() else None
 
     @cached_property
     def files(self) -> dict[str, Path]:
@@ -84,6 +84,6 @@ class Inputs:
         if self.kept and (self.kept / _ADAPTER_WEIGHTS).is_file():
             return load_file(self.kept / _ADAPTER_WEIGHTS)
         try:
-            return StartingAdapter(self.model).whole_weights if self.model.adapter else {}
+            return StartingAdapter(self.spec).whole_weights if self.model.adapter else {}
         except Refusal:  # it has gone, and the run kept nothing of it. Few adapters have any such weights
             return {}

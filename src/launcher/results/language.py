@@ -39,7 +39,7 @@ def _classes(plan: Plan) -> tuple[str, ...]:
 
 
 def trained_model(folder: RunFolder, plan: Plan, checkpoint: Path | None, whole: bool = True) -> TrainedModel:
-    blueprint = Blueprint(plan.spec, Inputs(plan.spec.model, folder.inputs), _classes(plan), whole)
+    blueprint = Blueprint(plan.spec, Inputs(plan.spec, folder.inputs), _classes(plan), whole)
     return TrainedModel(blueprint, checkpoint, DTYPES[plan.precision])
 
 
@@ -76,13 +76,13 @@ def export(
     trained = trained_model(folder, plan, checkpoint)
     _write_small_files(trained, DTYPES[precision], target)
     write_shards(ExportedTensors(trained, DTYPES[precision]), target)
-    code = whole_model_code(trained.blueprint)
+    alternatives = list(whole_model_code(trained.blueprint))
     if not proof:
-        return Loading(code, "It was not loaded or compared with the run's own model.")
+        return Loading(alternatives[0], "It was not loaded or compared with the run's own model.")
     trial = Trial(
         folder=target, outputs=recorded_outputs(checkpoint), bits=SIGNIFICANT_BITS[precision], ram_bytes=ram_bytes
     )
-    return _proved(trained.blueprint, trial, [code])
+    return _proved(trained.blueprint, trial, alternatives)
 
 
 def _base_line(folder: RunFolder, spec: Spec) -> str:
@@ -118,8 +118,8 @@ def write_result(folder: RunFolder, plan: Plan, checkpoint: Path, target: Path) 
 
 def start_verdict(folder: RunFolder, plan: Plan, outputs: Outputs, new_head: Tensor | None) -> Verdict | None:
     """Whether the run begins at what stock libraries give for its adapter or classifier. None if they cannot say."""
-    spec, inputs = plan.spec, Inputs(plan.spec.model, folder.inputs)
-    adapter = StartingAdapter(spec.model) if spec.model.adapter else None
+    spec, inputs = plan.spec, Inputs(plan.spec, folder.inputs)
+    adapter = StartingAdapter(spec) if spec.model.adapter else None
     blueprint = Blueprint(spec, inputs, _classes(plan), whole=not adapter or adapter.is_for_whole_model)
     if not has_stock_loader(blueprint):
         return None
@@ -144,7 +144,7 @@ def start_verdict(folder: RunFolder, plan: Plan, outputs: Outputs, new_head: Ten
 
 def check_result(spec: Spec, classes: tuple[str, ...]) -> None:
     """Before step 1, all of writing a result that needs no trained weights."""
-    blueprint = Blueprint(spec, Inputs(spec.model), classes)
+    blueprint = Blueprint(spec, Inputs(spec), classes)
     has_towers = is_multimodal(blueprint.base.config)
     if (
         has_towers

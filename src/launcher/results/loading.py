@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import nn
 
+from launcher.models.experts import fused_experts
 from launcher.models.load import auto_class
 from launcher.models.prequantized import stored_method
 from launcher.models.quantize import MOST_ELEMENTS, is_transposed
@@ -51,7 +52,7 @@ def _call(function: str, arguments: list[str]) -> str:
     return "\n    ".join([f"{function}(", *(each.replace("\n", "\n    ") + "," for each in arguments)]) + "\n)"
 
 
-def _load_model(script: _Script, blueprint: Blueprint, source: str, options: list[str]) -> None:
+def _load_model(script: _Script, blueprint: Blueprint, source: str, options: list[str], eager: bool) -> None:
     kind = (
         "AutoModelForSequenceClassification"
         if blueprint.head
@@ -60,7 +61,8 @@ def _load_model(script: _Script, blueprint: Blueprint, source: str, options: lis
     trust = ["trust_remote_code=True"] if blueprint.trusted else []
     # The default attention leaves a soft cap out.
     is_capped = getattr(blueprint.config.get_text_config(), "attn_logit_softcapping", None)
-    options = [*options, *trust, *(['attn_implementation="eager"'] if is_capped else [])]
+    options = [*options, *trust, *(['attn_implementation="eager"'] if is_capped or eager else [])]
+    options += ['experts_implementation="eager"'] if eager and fused_experts(blueprint.base) else []
     script.lines.append(_call(f"model = {script.use('transformers', kind)}.from_pretrained", [source, *options]))
 
 
@@ -69,11 +71,13 @@ def _load_tokenizer(script: _Script, blueprint: Blueprint) -> None:
     script.lines.append(f"tokenizer = {script.use('transformers', 'AutoTokenizer')}.from_pretrained(path{trust})")
 
 
-def whole_model_code(blueprint: Blueprint) -> str:
-    script = _Script([_PATH])
-    _load_tokenizer(script, blueprint)
-    _load_model(script, blueprint, "path", [])
-    return str(script)
+def whole_model_code(blueprint: Blueprint) -> Iterator[str]:
+    """The usual way, and then one for the architectures whose default kernels fail or give other values."""
+    for eager in (False, True):
+        script = _Script([_PATH])
+        _load_tokenizer(script, blueprint)
+        _load_model(script, blueprint, "path", [], eager)
+        yield str(script)
 
 
 def has_stock_loader(blueprint: Blueprint) -> bool:
@@ -105,9 +109,11 @@ class AdapterCode:
 
     def alternatives(self) -> Iterator[str]:
         """The usual way first. Some architectures cannot run on bitsandbytes' layers, and get their values instead."""
-        if self.blueprint.quantized and not stored_method(self.blueprint.own_config):
-            yield self._code(packed=True)
-        yield self._code(packed=False)
+        packed = bool(self.blueprint.quantized) and not stored_method(self.blueprint.own_config)
+        yield self._code(packed, eager=False)
+        yield self._code(packed, eager=True)
+        if packed:
+            yield self._code(packed=False, eager=True)
 
     def _packed_names(self) -> set[str]:
         """What transformers quantises of what training did."""
@@ -155,7 +161,7 @@ class AdapterCode:
             ]
         script.lines.append("")
 
-    def _code(self, packed: bool) -> str:
+    def _code(self, packed: bool, eager: bool) -> str:
         blueprint, script = self.blueprint, _Script([self.path, self.base])
         model, stored = blueprint.spec.model, stored_method(blueprint.own_config)
         if self.is_result:
@@ -168,7 +174,7 @@ class AdapterCode:
         elif stored in _DEQUANTIZING:
             options.append(f"quantization_config={script.use('transformers', _DEQUANTIZING[stored])}(dequantize=True)")
         options += [f"{name}={value!r}" for name, value in base_changes(blueprint).items()]
-        _load_model(script, blueprint, "base", options)
+        _load_model(script, blueprint, "base", options, eager)
         if stored == _BITSANDBYTES:
             script.lines.append(f"model = model.dequantize({self.dtype})")
         if rounded := [name for name in blueprint.quantized if name not in packed_names]:

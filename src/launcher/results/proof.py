@@ -84,7 +84,7 @@ def _run(trial: Trial, scratch: Path) -> Verdict:
 
 def prove(trial: Trial, alternatives: Iterable[str], scratch: Path) -> Verdict:
     """The verdict on the first code that passes, or else on the last."""
-    for code in alternatives:
+    for code in dict.fromkeys(alternatives):
         verdict = _run(trial.model_copy(update={"code": code}), scratch.absolute()).model_copy(update={"code": code})
         if not verdict.fault:
             break

@@ -16,6 +16,7 @@ from launcher.models.adapter_files import without_wrappers
 from launcher.models.adapters import TRAINED
 from launcher.models.deferred import Stored, sources_of, value_of
 from launcher.models.exact import exact_names
+from launcher.models.experts import take_over
 from launcher.models.load import build
 from launcher.models.prequantized import dequantised
 from launcher.models.quantize import as_quantized
@@ -56,12 +57,10 @@ class TrainedModel:
         self.input_name, self.head_name = (f"{name}.weight" for name in embedding_names(blueprint.base))
 
         self.replaced: dict[str, Callable[[], Tensor]] = {}
-        """Weights that the checkpoint or the starting adapter has whole."""
+        """Weights that the checkpoint or the starting adapter has whole, the checkpoint's first."""
         self.low_rank: dict[str, Callable[[], Tensor]] = {}
         shapes: dict[str, torch.Size] = {}
         if checkpoint:
-            for name, weight in blueprint.inputs.adapter_weights().items():
-                self.replaced[blueprint.rename(name)], shapes[blueprint.rename(name)] = weight.clone, weight.shape
             saved = SavedTensors(checkpoint)
             for name in saved.names(_POLICY):
                 renamed, value = blueprint.rename(name), partial(saved.tensor, _POLICY + name)
@@ -69,6 +68,9 @@ class TrainedModel:
                     self.low_rank[renamed] = value
                 else:
                     self.replaced[without_wrappers(renamed)], shapes[renamed] = value, saved.shapes[_POLICY + name]
+            for name, weight in blueprint.inputs.adapter_weights().items():
+                self.replaced.setdefault(blueprint.rename(name), weight.clone)
+                shapes.setdefault(blueprint.rename(name), weight.shape)
         own_rows = [shapes[name][0] for name in (self.input_name, self.head_name) if name in shapes]
         self.rows = max(*own_rows or [vocabulary_size(blueprint.base)], len(blueprint.tokenizer))
         self.is_resized = self.rows != vocabulary_size(blueprint.base)
@@ -112,7 +114,7 @@ class TrainedModel:
         )
 
     def before_adapting(self, name: str) -> Tensor:
-        if replaced := [each for each in (name, *self.ties.get(name, ())) if each in self.replaced]:
+        if replaced := [each for each in self.replaced if each in self.ties.get(name, [name])]:
             value = self.replaced[replaced[0]]()
         else:  # files hold one of a set of tied weights
             value = read(
@@ -152,4 +154,5 @@ class TrainedModel:
             elif any(each in self.in_files for each in self.base_ties.get(name, [name])):
                 weights[name] = self.weight(name).to(torch.float32 if name in exact else place.dtype)
         model.load_state_dict(weights, strict=False, assign=True)
+        take_over(model)  # the stock kernels for experts do not take every shape
         return model.eval()

@@ -56,8 +56,10 @@ def base_name(place: str, working_dir: str) -> str:
     """
     from launcher.models.hub import is_local, public_name
 
-    is_near = is_local(place) and Path(place).is_relative_to(working_dir) and working_dir != "/"
-    return str(Path(place).relative_to(working_dir)) if is_near and "/snapshots/" not in place else public_name(place)
+    if "/" in (name := public_name(place)) or not is_local(place):
+        return name
+    is_near = Path(place).is_relative_to(working_dir) and working_dir != "/"
+    return f"./{Path(place).relative_to(working_dir) if is_near else name}"  # so that it is never taken for a hub id
 
 
 def note_base(folder: RunFolder, place: str) -> None:

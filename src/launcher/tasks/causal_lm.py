@@ -60,7 +60,7 @@ def build_language_model(
     from launcher.models import adapters
     from launcher.models.adapter_files import StartingAdapter
 
-    adapter = StartingAdapter(spec.model) if spec.model.adapter else None
+    adapter = StartingAdapter(spec) if spec.model.adapter else None
 
     def loaded(name: str, revision: str | None, rows: int | None) -> Any:
         model = load(name, revision)

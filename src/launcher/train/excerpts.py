@@ -8,6 +8,7 @@ import torch
 from numpy.typing import NDArray
 
 from launcher.data.encode import Example, Tokens
+from launcher.plan.estimate.memory import EXCERPT_TOKENS, EXCERPTS
 from launcher.plan.schema import Plan
 from launcher.results.outputs import Outputs
 from launcher.results.proof import SIGNIFICANT_BITS
@@ -16,15 +17,14 @@ from launcher.tasks.language_model import Batch, LanguageModel, collate
 from launcher.tasks.root import to_device
 from launcher.train.strategies.base import Strategy
 
-_COUNT, _LENGTH = 8, 48  # the proof runs them on a CPU, at any size of model
 _INT8_BITS = 6  # it rounds a row of activations by the row's largest value
 
 
 def excerpts(examples: Sequence[Example], length: int) -> list[NDArray[np.int32]]:
     """The start and the trained end of examples from all over the data. Short ones are joined, so none is padded."""
     found = []
-    for number in range(_COUNT):
-        index, ids = number * len(examples) // _COUNT, np.empty(0, np.int32)
+    for number in range(EXCERPTS):
+        index, ids = number * len(examples) // EXCERPTS, np.empty(0, np.int32)
         while len(ids) < length:
             sequence = (example := examples[index])[number % len(example)]
             ids = np.concatenate([sequence.ids[: np.flatnonzero(sequence.trained)[-1] + 1], ids])
@@ -45,7 +45,7 @@ def _bits(plan: Plan) -> int:
 def record_outputs(task: CausalLM, strategy: Strategy) -> Outputs:
     """Every rank runs the same excerpts, which keeps sharded ones in step."""
     plan, root, scores = strategy.plan, strategy.root, task.objective.scores
-    length = max(2, min(_LENGTH, max(summary.longest for summary in task.corpus.summaries)))
+    length = max(2, min(EXCERPT_TOKENS, max(summary.longest for summary in task.corpus.summaries)))
     is_read = np.arange(length) > (length - 2 if scores else 0)
     sequences = [Tokens(ids, is_read) for ids in excerpts(task.examples("train"), length)]
     at_once = max(1, min(rank.micro_batch_tokens for rank in plan.ranks) // length)

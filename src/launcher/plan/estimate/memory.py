@@ -24,6 +24,8 @@ _LAUNCHER_RAM = 0.8 * GIB  # this process and torchrun
 CHECKPOINT_FILE_BYTES = GIB // 2
 SHARD_BYTES = GIB
 """Of an export's files, each of which is in RAM while it is written."""
+EXCERPTS, EXCERPT_TOKENS = 8, 48
+"""What the proof of a result runs: little, since that is on a CPU at any size of model."""
 
 
 def _whole(parts: dict[str, float]) -> Parts:
@@ -246,12 +248,13 @@ class MemoryModel:
         pages = {"activations": activations} if activations and not self._on_cpu else {}
         offloaded = ranks * self._resident[1]
         training = offloaded + device_bytes if self._on_cpu else offloaded
+        ended = (ranks - 1) * _WORKER_RAM[self.device_type]  # only one rank stays to write the result
         phases = [
             {"training": training, "saving": ranks * self._staged, **pages},
             {"loading": ranks * self.workload.converted_bytes + offloaded},
             {
                 "training": training / ranks,
-                "saving": self.workload.writing_bytes + self._adapter_bytes,
+                "saving": max(0, self.workload.writing_bytes + self._adapter_bytes - ended),
                 **{name: each / ranks for name, each in pages.items()},
             },
         ]

@@ -64,7 +64,7 @@ class Language(Kind):
     def save_inputs(self, folder: RunFolder, spec: Spec) -> None:
         from launcher.results.inputs import save_inputs
 
-        save_inputs(spec.model, folder.inputs)
+        save_inputs(spec, folder.inputs)
 
     def task(self, folder: RunFolder, plan: Plan, as_saved: bool = True) -> Task:
         from launcher.models.place import DTYPES
