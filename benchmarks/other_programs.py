@@ -30,6 +30,7 @@ from launcher.check import tiny
 from launcher.check.batch import LAUNCH
 
 HERE = Path(__file__).parent
+HELPER = ["-P", HERE / "transformers_4.py"]  # or the files beside it would hide libraries of the same names
 BYTE_PAIRS = "HuggingFaceTB/SmolLM2-135M"
 ROWS = [
     {"prompt": "One large mocha to go", "response": "A mocha, large, to go."},
@@ -56,7 +57,7 @@ TOLERANCE = 1e-4
 def execute(*command: object) -> None:
     done = subprocess.run(list(map(str, command)), capture_output=True, text=True, errors="replace")
     if done.returncode:
-        raise RuntimeError(f"{command[1]} ended with code {done.returncode}:\n{(done.stdout + done.stderr)[-1500:]}")
+        raise RuntimeError(f"{command[1:3]} ended with code {done.returncode}:\n{(done.stdout + done.stderr)[-1500:]}")
 
 
 def prompt_texts(export: Path, prompts: list[str]) -> list[str]:
@@ -71,7 +72,7 @@ def logit_gap(export: Path, texts: list[str], old_python: Path, scratch: Path) -
     """The largest difference between the two versions. Infinite if their tokens differ."""
     found = []
     for python in (old_python, LAUNCH[0]):
-        execute(python, HERE / "transformers_4.py", "run", export, json.dumps(texts), scratch / "logits.pt")
+        execute(python, *HELPER, "run", export, json.dumps(texts), scratch / "logits.pt")
         found.append(torch.load(scratch / "logits.pt"))
     pairs = list(zip(*found, strict=True))
     if not all(torch.equal(old[0], new[0]) for old, new in pairs):
@@ -164,7 +165,7 @@ def main() -> int:
         root = Path(scratch)
         if options.export:
             return int(not judge(options.export.name, options.export, options.prompts, options, root))
-        execute(options.python, HERE / "transformers_4.py", "make", root, HERE.parent / "docs/runs.md", BYTE_PAIRS)
+        execute(options.python, *HELPER, "make", root, HERE.parent / "docs/runs.md", BYTE_PAIRS)
         for number, (name, (base, is_saved_again, settings)) in enumerate(CASES.items()):
             if options.only in name:
                 (folder := root / str(number)).mkdir()

@@ -5,7 +5,6 @@ import sys
 from pathlib import Path
 from typing import Any
 
-import sentencepiece
 import torch
 import transformers
 
@@ -31,6 +30,8 @@ BASES: dict[str, tuple[str, dict[str, Any], str | None]] = {
 
 
 def sentence_pieces(kind: str, text: Path, folder: Path) -> Any:
+    import sentencepiece  # only the other environment has it
+
     is_gemma = kind.startswith("Gemma")
     ids = {"pad_id": 0, "eos_id": 1, "bos_id": 2, "unk_id": 3, "eos_piece": "<eos>", "bos_piece": "<bos>"}
     sentencepiece.SentencePieceTrainer.train(
