@@ -109,8 +109,8 @@ def test_a_damaged_adapter_does_not_appear(runs, monkeypatch):
 
 
 def test_rounding_alone_passes(runs):
-    assert "to within" in call("export", runs / "bf16", "--out", "own").out
-    assert "to within" in call("export", runs / "lora", "--dtype", "bf16", "--out", "rounded").out
+    assert "mean gap" in call("export", runs / "bf16", "--out", "own").out
+    assert "mean gap" in call("export", runs / "lora", "--dtype", "bf16", "--out", "rounded").out
 
 
 def test_a_qlora_card_loads_the_base_that_was_trained_on(runs, world):

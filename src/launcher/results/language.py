@@ -65,7 +65,7 @@ def _proved(blueprint: Blueprint, trial: Trial, alternatives: list[str]) -> Load
     return Loading(
         verdict.code,
         f"Loaded in stock libraries as its card says, it gives the run's own {what} on {len(trial.outputs.ids)} "
-        f"excerpts of the data, to within {verdict.gap:.1g} on average.",
+        f"excerpts of the data (mean gap {verdict.gap:.1g}).",
     )
 
 

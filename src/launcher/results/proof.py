@@ -50,7 +50,7 @@ class Verdict(BaseModel):
     code: str = ""
 
 
-def _run(trial: Trial, scratch: Path) -> Verdict:
+def run_trial(trial: Trial, scratch: Path) -> Verdict:
     shutil.rmtree(scratch, ignore_errors=True)
     scratch.mkdir()
     environment = {
@@ -85,7 +85,9 @@ def _run(trial: Trial, scratch: Path) -> Verdict:
 def prove(trial: Trial, alternatives: Iterable[str], scratch: Path) -> Verdict:
     """The verdict on the first code that passes, or else on the last."""
     for code in dict.fromkeys(alternatives):
-        verdict = _run(trial.model_copy(update={"code": code}), scratch.absolute()).model_copy(update={"code": code})
+        verdict = run_trial(trial.model_copy(update={"code": code}), scratch.absolute()).model_copy(
+            update={"code": code}
+        )
         if not verdict.fault:
             break
     return verdict

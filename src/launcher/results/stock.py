@@ -8,6 +8,7 @@ error. The gap may be a few times what that causes.
 import os
 import sys
 import warnings
+from contextlib import chdir
 from pathlib import Path
 from typing import Any
 
@@ -71,8 +72,7 @@ def _text_fault(loaded: dict[str, Any], trial: Trial) -> str | None:
     return None
 
 
-def judge(trial: Trial, scratch: Path) -> Verdict:
-    os.chdir(trial.folder)
+def _judge(trial: Trial, scratch: Path) -> Verdict:
     loaded: dict[str, Any] = {}
     with frugal_loading(trial.ram_bytes, scratch):
         exec(trial.code, loaded)
@@ -94,14 +94,19 @@ def judge(trial: Trial, scratch: Path) -> Verdict:
     return Verdict(fault=f"its outputs are {gap:.2g} from the run's on average, and rounding explains {tolerance:.2g}")
 
 
+def verdict_on(trial: Trial, scratch: Path) -> Verdict:
+    try:
+        with chdir(trial.folder):
+            return _judge(trial, scratch)
+    except Exception as error:  # whatever the libraries raise is the finding
+        return Verdict(fault=f"it fails with {type(error).__name__}: {first_line(error)}")
+
+
 def main(scratch: Path) -> None:
     quiet_libraries()
     warnings.simplefilter("ignore")
     torch.set_num_threads(usable_cores())
-    try:
-        verdict = judge(Trial.model_validate_json((scratch / "trial.json").read_bytes()), scratch)
-    except Exception as error:  # whatever the libraries raise is the finding
-        verdict = Verdict(fault=f"it fails with {type(error).__name__}: {first_line(error)}")
+    verdict = verdict_on(Trial.model_validate_json((scratch / "trial.json").read_bytes()), scratch)
     (scratch / "verdict.json").write_text(verdict.model_dump_json(), encoding="utf-8")
     os._exit(0)  # tearing down a large model takes time
 

@@ -102,7 +102,7 @@ class Language(Kind):
                 "Nothing was trained. Merge it with peft, or save it anew, and give that folder as model.name.",
             )
         if verdict:
-            note(f"The run begins at what stock libraries give for {start}, to within {verdict.gap:.1g} on average.")
+            note(f"The run begins at what stock libraries give for {start} (mean gap {verdict.gap:.1g}).")
 
     def export(
         self, folder: RunFolder, plan: Plan, checkpoint: Path, target: Path, dtype: str | None, proof: bool
