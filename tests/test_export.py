@@ -23,8 +23,8 @@ from support.models import on, save_multimodal, train_all
 pytestmark = pytest.mark.slow
 
 UNKNOWN = {"mtp.fc.weight": torch.ones(4, 4), "mtp.embed_tokens.weight": torch.ones(259, 32)}
-SMALL_FILES = {"tokenizer.model": b"\x00pieces", "LICENSE": b"terms", "notes.csv": b"a,b\n"}
-STALE = ("consolidated.safetensors", "training_args.bin", ".env")
+SMALL_FILES = {"tokenizer.model": b"\x00pieces", "LICENSE": b"terms", "notes.txt": b"mine"}
+STALE = ("consolidated.safetensors", "training_args.bin", ".env", "train.csv")
 
 
 @pytest.fixture(scope="module")
@@ -101,6 +101,15 @@ def test_an_export_in_several_shards_is_the_same_model(runs, world, monkeypatch)
     assert loss == pytest.approx(metrics(runs / "plain")[-1]["eval_loss"], abs=1e-4)
 
 
+def test_a_head_that_the_files_hold_apart_stays_apart_whatever_the_config_says(world):
+    shutil.copytree(world.model, "base")
+    Path("base/config.json").write_text(json.dumps(read_json("base/config.json") | {"tie_word_embeddings": True}))
+    train_all(Path.cwd(), {"run": [*world.arguments, "model.name=base", "method=full", "train.steps=2", *on("single")]})
+    loss = reference.load(Path("run/model"))(**reference.padded(tiny.tokenizer(), world.held_out)).loss.item()
+    assert loss == pytest.approx(metrics("run")[-1]["eval_loss"], abs=1e-4)
+    assert read_json("run/model/config.json")["tie_word_embeddings"] is False
+
+
 def test_a_multimodal_models_adapter_has_the_whole_models_names(runs, world):
     """vLLM looks for them there. The text-only class must then fail, and not run the bare base."""
     result, batch = runs / "multimodal/model", reference.padded(tiny.tokenizer(), world.held_out)
@@ -155,9 +164,9 @@ def test_a_push_is_private_and_has_only_what_was_written_for_it(runs, on_hub, tm
     assert stand_in.private["me/tea"] is True
     assert (earlier / "README.md").read_text() == "mine" and list(earlier.parent.iterdir()) == [earlier]
     call("export", "run", "--out", "expected")
-    expected = {file.name: file.read_bytes() for file in Path("expected").iterdir() if file.name != "notes.csv"}
+    expected = {file.name: file.read_bytes() for file in Path("expected").iterdir() if file.name != "notes.txt"}
     assert stand_in.files["me/tea"] == expected
-    assert "Not uploaded, as they only lay in the base's folder: notes.csv" in told
+    assert "Not uploaded, as they only lay in the base's folder: notes.txt" in told
 
     card = stand_in.files["me/tea"]["README.md"].decode()
     assert "train.jsonl" in card and "lr: 0.005" in card and "eval_loss" in card and str(runs.parent) not in card

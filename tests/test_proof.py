@@ -29,9 +29,12 @@ def runs(once, world):
     def make(folder):
         job, two = [*world.arguments, "train.lr=0.02", *on("single")], tiny.write_jsonl(folder / "two.jsonl", ROWS)
         new_end = ["model.add_tokens=<end>", "model.eos_token=<end>", f"data.path={two}", "train.steps=25"]
+        wide = {"hidden_size": 256, "intermediate_size": 512, "initializer_range": 0.05}
+        tiny.save_model(folder / "in-bf16", dtype=torch.bfloat16, **wide)
         cases = {
             "lora": job,
             "bf16": [*job, "precision=bf16"],
+            "slight": [*job, f"model.name={folder / 'in-bf16'}", "train.steps=1", "train.lr=3e-5"],
             "qlora": [*job, "method=qlora"],
             "new-end": [*job, *new_end, "train.clip=1", "checkpoint.every=never", "eval.every=never"],
         }
@@ -111,6 +114,22 @@ def test_a_damaged_adapter_does_not_appear(runs, monkeypatch):
 def test_rounding_alone_passes(runs):
     assert "mean gap" in call("export", runs / "bf16", "--out", "own").out
     assert "mean gap" in call("export", runs / "lora", "--dtype", "bf16", "--out", "rounded").out
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("bf16", torch.bfloat16), ("fp16", torch.float16)])
+def test_an_update_that_is_finer_than_16_bits_is_still_in_the_export(name, dtype, runs):
+    call("export", runs / "slight", "--dtype", name, "--out", "merged")
+    exact = loaded(runs / "slight/model")[0].merge_and_unload().state_dict()
+    base, exported = (load_file(Path(each, "model.safetensors")) for each in (runs / "in-bf16", "merged"))
+
+    def update(weights):
+        return torch.cat([(weights[key].float() - base[key].float()).flatten() for key in base if "proj" in key])
+
+    def share_kept(weights):
+        return (update(weights) @ update(exact) / update(exact).square().sum()).item()
+
+    assert share_kept({key: each.to(dtype) for key, each in exact.items()}) < 0.8, "rounding to the nearest loses it"
+    assert share_kept(exported) == pytest.approx(1, abs=0.05)
 
 
 def test_a_qlora_card_loads_the_base_that_was_trained_on(runs, world):

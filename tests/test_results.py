@@ -25,7 +25,7 @@ from support.commands import LAUNCH, ROOT, call, curve, execute, launch, metrics
 pytestmark = pytest.mark.slow
 
 TEMPLATE = "{% for m in messages %}{{ m.content }}|{% endfor %}"
-RELEASE = "c2a581f"
+RELEASE, SECOND_RELEASE = "c2a581f", "2585784"
 
 
 @pytest.fixture(scope="module")
@@ -168,11 +168,12 @@ def test_mount_point_full_disk_and_read_only_run_folder(run, trained):
 
 
 @pytest.fixture
-def released(tmp_path):
-    """An environment in which `python -m launcher` is the first release."""
-    archive = subprocess.run(["git", "archive", RELEASE, "src", "conf", "recipes"], cwd=ROOT, capture_output=True)
+def released(tmp_path, request):
+    """An environment in which `python -m launcher` is the first release, or the one that the test names."""
+    commit = getattr(request, "param", RELEASE)
+    archive = subprocess.run(["git", "archive", commit, "src", "conf", "recipes"], cwd=ROOT, capture_output=True)
     if archive.returncode:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"this checkout lacks commit {RELEASE}")
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"this checkout lacks commit {commit}")
     Path("released").mkdir()
     subprocess.run(["tar", "-x", "-C", "released"], input=archive.stdout, check=True)
     return os.environ | {"PYTHONPATH": str(tmp_path / "released/src")}
@@ -246,3 +247,16 @@ def test_run_folder_of_the_first_release_opens_whole(world, released):
         assert curve(folder) == pytest.approx(curve(Path("run")), abs=1e-6)
         adapters = [load_file(each / "model/adapter_model.safetensors") for each in (folder, Path())]
         torch.testing.assert_close(*adapters, atol=1e-6, rtol=0)
+
+
+@pytest.mark.parametrize("released", [SECOND_RELEASE], indirect=True)
+def test_a_run_of_the_second_release_keeps_its_8bit_state_and_exports(world, released):
+    settings = [*world.arguments, "method=full", "train.optimizer=adamw_8bit", "model.add_tokens=<tea>", "hardware=cpu"]
+    execute(sys.executable, "-m", "launcher", *settings, "hardware.cache_dir=cache", "output_dir=run", env=released)
+    assert "no outputs to compare" in " ".join(call("export", "run", "--out", "exported").out.split())
+    torch.testing.assert_close(*(load_file(f"{each}/model.safetensors") for each in ("exported", "run/model")))
+    assert AutoTokenizer.from_pretrained("exported").convert_tokens_to_ids("<tea>") == 259
+    shutil.copytree("run", "resumed", ignore=shutil.ignore_patterns("step-6", "model", "status.json"))
+    write_only("resume", "resumed")
+    run_together([Path("resumed")])
+    assert curve(Path("resumed")) == pytest.approx(curve(Path("run")), abs=1e-6)

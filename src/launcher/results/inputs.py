@@ -23,6 +23,7 @@ _STALE = re.compile(
     r".*\.(safetensors|bin|pt|pth|ckpt|gguf|onnx(_data)?|h5|msgpack|ot|tflite|npz|pkl)(\.index\.json)?"
     r"|\..*|README\.md|params\.json|adapter_config\.json|config_changes\.json|.*quant.*config\.json|trainer_state\.json"
 )
+_DATA = re.compile(r".*\.(jsonl|[ct]sv|parquet|arrow|log)|events\.out\..*")  # no part of a model, and perhaps private
 _SETTINGS = re.compile(r"(generation_|.*processor_)?config\.json|.*\.py")
 
 
@@ -32,7 +33,8 @@ def small_files(folder: Path) -> dict[str, Path]:
     return {
         str(file.relative_to(folder)): file
         for file in sorted(files)
-        if file.is_file() and not _STALE.fullmatch(file.name) and file.stat().st_size <= _LARGEST_FILE
+        if file.is_file() and file.stat().st_size <= _LARGEST_FILE
+        if not _STALE.fullmatch(file.name) and not _DATA.fullmatch(file.name)
     }
 
 

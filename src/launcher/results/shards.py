@@ -7,7 +7,7 @@ at a time, so the RAM that it takes does not depend on the number of layers.
 import json
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import torch
@@ -37,12 +37,13 @@ class ExportedTensors:
             sizes[each.dtype] += each.shape.numel()
         self.usual_dtype = sizes.most_common(1)[0][0]
 
-    def _cast(self, value: Tensor, key: str, is_exact: bool = False) -> Tensor:
+    def _dtype(self, key: str, names: Iterable[str] = ()) -> torch.dtype:
         """A base that keeps a few tensors in fp32 among 16-bit ones means them to be so."""
-        stored = self.trained.stored.get(key)
-        is_exact |= stored is not None and stored.dtype == torch.float32 != self.usual_dtype
-        dtype = (torch.float32 if is_exact else self.dtype) if value.is_floating_point() else value.dtype
-        return value.to(dtype, copy=True, memory_format=torch.contiguous_format)
+        stored = self.trained.stored[key].dtype
+        if not stored.is_floating_point:
+            return stored
+        is_exact = stored == torch.float32 != self.usual_dtype or not self.exact.isdisjoint(names)
+        return torch.float32 if is_exact else self.dtype
 
     def _added(self) -> list[str]:
         """Weights that the base's files lack."""
@@ -59,20 +60,17 @@ class ExportedTensors:
             name.startswith(trained.head_name.removesuffix("weight")) for name in source.weights
         ):
             return {}
+        dtype = self._dtype(source.keys[0], source.weights)
         if any(map(trained.is_changed, source.weights)):
-            tensors = source.as_stored({name: trained.weight(name) for name in source.weights})
-        else:
-            tensors = {key: read(trained.stored[key]) for key in source.keys}
-        return {
-            key: self._cast(value, key, not self.exact.isdisjoint(source.weights)) for key, value in tensors.items()
-        }
+            return source.as_stored({name: trained.weight(name, dtype) for name in source.weights})
+        return {key: read(trained.stored[key]).to(dtype) for key in source.keys}
 
     def _unknown(self, key: str) -> Tensor:
         value = read(self.trained.stored[key])
         # A multi-token prediction head may have embeddings of its own, whose size the config gives too.
         if _BY_TOKEN.fullmatch(key) and value.ndim == 2 and len(value) == vocabulary_size(self.base):
             value = with_rows(value, self.trained.rows)
-        return self._cast(value, key)
+        return value.to(self._dtype(key))
 
     def __iter__(self) -> Iterator[tuple[str, Tensor]]:
         trained, added = self.trained, self._added()
@@ -89,8 +87,7 @@ class ExportedTensors:
             elif key not in added and not (is_quantized and _FOR_QUANTIZED_KERNELS.fullmatch(key)):
                 yield key, self._unknown(key)
         for name in added:
-            for key, value in revert_weight_conversion(trained.model, {name: trained.weight(name)}).items():
-                yield key, self._cast(value, key)
+            yield from revert_weight_conversion(trained.model, {name: trained.weight(name, self.dtype)}).items()
 
 
 def write_shards(tensors: ExportedTensors, target: Path) -> None:
@@ -106,7 +103,8 @@ def write_shards(tensors: ExportedTensors, target: Path) -> None:
         if shard and held + tensor.nbytes > SHARD_BYTES:
             flush()
             held = 0
-        shard[key], held, total = tensor, held + tensor.nbytes, total + tensor.nbytes
+        shard[key] = tensor.clone(memory_format=torch.contiguous_format)  # it may be a view of a file, or of another
+        held, total = held + tensor.nbytes, total + tensor.nbytes
         release_pages()
     flush()
     names = [f"model-{number:05d}-of-{len(files):05d}.safetensors" for number in range(1, len(files) + 1)]

@@ -22,8 +22,9 @@ from launcher.models.prequantized import dequantised
 from launcher.models.quantize import as_quantized
 from launcher.models.read_ahead import read_now
 from launcher.models.stored import mapped_tensors, sources_for
-from launcher.models.vocabulary import embedding_names, vocabulary_size, with_rows
+from launcher.models.vocabulary import embedding_names, has_tied_head, untie_head, vocabulary_size, with_rows
 from launcher.results.blueprint import Blueprint
+from launcher.results.rounding import stochastically_rounded
 from launcher.results.weights import SavedTensors
 
 _POLICY = "weights.policy."
@@ -53,8 +54,12 @@ class TrainedModel:
         self.stored = dequantised(mapped_tensors(blueprint.base_folder), blueprint.own_config, trained_in)
         self.sources = sources_for(self.stored, blueprint.base)
         self.in_files = {name: weight for source in self.sources for name, weight in source.weights.items()}
-        self.base_ties = _ties(blueprint.base)
         self.input_name, self.head_name = (f"{name}.weight" for name in embedding_names(blueprint.base))
+        self.config_ties_head = has_tied_head(blueprint.base)
+        pair = [self.in_files[name] for name in (self.input_name, self.head_name) if name in self.in_files]
+        if self.config_ties_head and len(pair) == 2 and not torch.equal(*map(read, pair)):
+            untie_head(blueprint.base)  # transformers goes by the files, and so did training
+        self.base_ties = _ties(blueprint.base)
 
         self.replaced: dict[str, Callable[[], Tensor]] = {}
         """Weights that the checkpoint or the starting adapter has whole, the checkpoint's first."""
@@ -64,7 +69,7 @@ class TrainedModel:
             saved = SavedTensors(checkpoint)
             for name in saved.names(_POLICY):
                 renamed, value = blueprint.rename(name), partial(saved.tensor, _POLICY + name)
-                if "lora_" in name:
+                if "lora_" in name and self.spec.method != "full":
                     self.low_rank[renamed] = value
                 else:
                     self.replaced[without_wrappers(renamed)], shapes[renamed] = value, saved.shapes[_POLICY + name]
@@ -94,7 +99,7 @@ class TrainedModel:
     @property
     def unties_head(self) -> bool:
         """Whether the head can no longer be the embeddings. Merging an adapter into it would change them too."""
-        if self.blueprint.head or self.input_name not in self.base_ties[self.head_name]:
+        if self.blueprint.head or not self.config_ties_head:
             return False
         return self.head_name in self.adapters or self.input_name not in self.ties[self.head_name]
 
@@ -123,11 +128,15 @@ class TrainedModel:
         return with_rows(value, self.rows) if self.is_resized and self.has_token_rows(name) else value
 
     @torch.no_grad()
-    def weight(self, name: str) -> Tensor:
+    def weight(self, name: str, dtype: torch.dtype) -> Tensor:
         value = self.before_adapting(name)
         if self.low_rank and name in self.blueprint.quantized:
             value = as_quantized(value.to(self.trained_in), self.spec.method, self.blueprint.quantized[name])
-        return self._merged(name, value) if name in self.adapters else value
+        if name in self.adapters:
+            return stochastically_rounded(self._merged(name, value.to(self.trained_in)), dtype)
+        # In its own precision, training itself ran on the nearest values.
+        is_coarser = self.is_replaced(name) and dtype != self.trained_in
+        return stochastically_rounded(value, dtype) if is_coarser else value.to(dtype)
 
     def _merged(self, name: str, value: Tensor) -> Tensor:
         """By peft itself, in a copy of its layer that has values for a moment."""
@@ -152,7 +161,7 @@ class TrainedModel:
             if tied and not self.is_changed(name):
                 weights[name] = weights[tied[0]]
             elif any(each in self.in_files for each in self.base_ties.get(name, [name])):
-                weights[name] = self.weight(name).to(torch.float32 if name in exact else place.dtype)
+                weights[name] = self.weight(name, torch.float32 if name in exact else place.dtype)
         model.load_state_dict(weights, strict=False, assign=True)
         take_over(model)  # the stock kernels for experts do not take every shape
         return model.eval()

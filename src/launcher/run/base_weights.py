@@ -36,11 +36,20 @@ def _has_changed(spec: Spec, manifest: Manifest, key: str) -> bool:
     return key in manifest.frozen_fingerprints and manifest.frozen_fingerprints[key] != _fingerprint(spec, key)
 
 
+def _has_whole_weights(spec: Spec) -> bool:
+    """Those of a starting adapter may stay frozen, and are then read from it again."""
+    from launcher.models.adapter_files import StartingAdapter
+
+    return bool(StartingAdapter(spec).whole_weights)
+
+
 def changes(spec: Spec, manifest: Manifest) -> list[str]:
     """What the rest of the run would read that is no longer as the checkpoint knew it."""
     is_own_reference = spec.needs_reference and not spec.reference
     # The checkpoint replaces whatever was only a starting point.
     still_read = {"model.name": spec.method != "full" or is_own_reference, "model.adapter": is_own_reference}
+    if spec.model.adapter and not is_own_reference and _has_changed(spec, manifest, "model.adapter"):
+        still_read["model.adapter"] = _has_whole_weights(spec)
     keys = [key for key in _named(spec) if still_read.get(key, True)]
     told = [f"the weights of {key} have changed" for key in keys if _has_changed(spec, manifest, key)]
     return [*told, f"the {CONFIG} of model.name has changed"] if _has_changed(spec, manifest, CONFIG) else told
