@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -17,7 +18,7 @@ from launcher.results import shards
 
 from support import hub
 from support.cards import loaded
-from support.commands import call, launch, metrics, read_json, refused
+from support.commands import ROOT, call, execute, launch, metrics, read_json, refused
 from support.models import on, save_multimodal, train_all
 
 pytestmark = pytest.mark.slow
@@ -128,6 +129,18 @@ def test_a_multimodal_models_adapter_has_the_whole_models_names(runs, world):
     ]
     train_all(Path.cwd(), {"next": job})
     assert metrics("next")[0]["eval_loss_before"] == pytest.approx(trained, abs=1e-4)
+
+
+def test_families_with_two_classes_or_several_ropes_are_proved():
+    counts = execute(
+        sys.executable, "-m", "benchmarks.results", "llama4", "mllama", "gemma4_text", "--jobs=1", cwd=ROOT
+    )
+    assert counts.out.split()[-2:] == ["3", "Proved"], counts.err
+
+
+def test_a_multimodal_models_score_head_is_trained_and_proved():
+    command = ["-m", "benchmarks.results", "gemma3", "qwen3_5", "--jobs=1", "--set", "objective=reward"]
+    assert execute(sys.executable, *command, cwd=ROOT).out.split()[-2:] == ["2", "Proved"]
 
 
 def test_a_cache_without_the_processor_is_refused_before_training(runs, world, monkeypatch):

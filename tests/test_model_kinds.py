@@ -19,6 +19,7 @@ from launcher.tasks.probe import Faults
 
 from support.commands import call, curve, metrics, plan, read_json
 from support.models import GATED_DELTA, on, save_multimodal, train_all
+from support.sweep import in_sweep
 
 slow = pytest.mark.slow
 RUNS = {
@@ -231,3 +232,25 @@ def test_quantised_checkpoint_trains_and_exports_unquantised(world, tmp_path):
     assert "quantization_config" not in read_json("merged/config.json")
     loss = reference.load(Path("merged"))(**reference.padded(tiny.tokenizer(), world.held_out)).loss.item()
     assert loss == pytest.approx(metrics("run")[-1]["eval_loss"], abs=1e-4)
+
+
+@slow
+@pytest.mark.parametrize(
+    ("name", "method", "told"),
+    [
+        ("bitsandbytes NF4", "qlora", "mean gap"),
+        in_sweep("bitsandbytes int8", "lora", "mean gap"),
+        in_sweep("MXFP4", "qlora", "mean gap"),
+        ("FP8", "qlora", "It was not compared"),  # its blocks do not divide its matrices
+        in_sweep("FP8 by row", "lora", "It was not compared"),
+    ],
+)
+def test_an_adapter_on_a_quantised_checkpoint_is_proved_or_says_that_it_is_not(name, method, told, world, tmp_path):
+    FORMATS[name](tmp_path / "model")
+    job = [*world.arguments, f"model.name={tmp_path / 'model'}", f"method={method}", "train.steps=2", *on("single")]
+    train_all(tmp_path, {"run": job})
+    trained = metrics("run")[-1]["eval_loss"]
+    assert told in Path("run/model/README.md").read_text()
+    call("export", "run", "--out", "merged")
+    loss = reference.load(Path("merged"))(**reference.padded(tiny.tokenizer(), world.held_out)).loss.item()
+    assert loss == pytest.approx(trained, abs=1e-4)

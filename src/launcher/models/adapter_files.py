@@ -155,7 +155,9 @@ class StartingAdapter:
             raise Refusal(f"cannot read {file}: {first_line(error)}") from None
 
     def model_config(self) -> dict[str, Any]:
-        return {name: value for name, value in self.changes().items() if name not in HEAD_SETTINGS}
+        changes = self.changes()
+        changes |= changes.pop("text_config", {})
+        return {name: value for name, value in changes.items() if name not in HEAD_SETTINGS}
 
     def other_base(self) -> str | None:
         """The model that it was made for, unless that is `model.name` as far as can be told."""

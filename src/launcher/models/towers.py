@@ -5,6 +5,9 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedModel
 
+from launcher.models.scores import SCORE
+from launcher.models.vocabulary import embedding_names
+
 
 def is_multimodal(config: Any) -> bool:
     return bool(getattr(config, "sub_configs", None)) and config.get_text_config() is not config
@@ -15,7 +18,8 @@ def language_modules(model: Any) -> dict[str, nn.Module]:
     modules = dict(model.named_modules())
     if not is_multimodal(getattr(model, "config", None)):
         return modules
-    reached = {*model.get_decoder().modules(), model.get_input_embeddings(), model.get_output_embeddings()}
+    heads = (model.get_output_embeddings(), getattr(model, SCORE, None))
+    reached = {*model.get_decoder().modules(), model.get_input_embeddings(), *heads}
     return {name: module for name, module in modules.items() if module in reached}
 
 
@@ -56,5 +60,5 @@ class Renamer:
 
 def _places(model: Any) -> tuple[str, str]:
     """Of the language model's layers and of its head."""
-    names = {module: name for name, module in model.named_modules()}
-    return names[model.get_decoder().base_model], names[model.get_output_embeddings()]
+    inputs, head = embedding_names(model)
+    return inputs.rpartition(".")[0], head

@@ -18,11 +18,11 @@ from launcher.run.results import base_name
 
 def base_changes(blueprint: Blueprint) -> dict[str, object]:
     """Arguments for the base's `from_pretrained`, since an adapter has no config of its own."""
-    changes = blueprint.changes
-    if is_multimodal(blueprint.base.config):  # its classifier reads the padding token from the text config
-        changes = changes | {name: value for name, value in blueprint.head.items() if name == "pad_token_id"}
-        changes = {"text_config": changes} if changes else {}
-    return changes | blueprint.head
+    if not is_multimodal(blueprint.base.config):
+        return blueprint.changes | blueprint.head
+    labels = dict(blueprint.head)
+    text = blueprint.changes | ({"pad_token_id": labels.pop("pad_token_id")} if labels else {})
+    return ({"text_config": text} if text else {}) | labels
 
 
 def _tensors(trained: TrainedModel) -> dict[str, Tensor]:

@@ -33,7 +33,8 @@ class Blueprint:
         self.config = with_changes(self.own_config, spec.model.config)
         self.base = empty_model(self.config, self.trusted, whole)
         """What the base's files are for."""
-        self.rename = Renamer(empty_model(self.config, self.trusted), self.base)
+        self.in_training = empty_model(self.config, self.trusted)
+        self.rename = Renamer(self.in_training, self.base)
         """From the names in training to those here."""
         self.head: dict[str, Any] = {}
         """The config's settings for a score head, if there is one."""

@@ -5,7 +5,7 @@ Saving them through transformers would drop what it does not know, and write wha
 
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -73,8 +73,9 @@ def _write_rope(blueprint: Blueprint, target: Path) -> None:
             for name in _OLD_ROPE:
                 text.pop(name, None)
             text |= {_ROPE: rope} | old
-        if read_config(target, blueprint.trusted).get_text_config().rope_parameters == rope:
-            return
+        with suppress(Refusal):
+            if read_config(target, blueprint.trusted).get_text_config().rope_parameters == rope:
+                return
 
 
 def write_config(trained: TrainedModel, dtype: torch.dtype, target: Path) -> None:

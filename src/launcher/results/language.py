@@ -50,10 +50,26 @@ def _write_small_files(trained: TrainedModel, dtype: torch.dtype, target: Path) 
     write_tokenizer(trained.blueprint.inputs, target)
 
 
-def _proved(blueprint: Blueprint, trial: Trial, alternatives: list[str]) -> Loading:
-    tokenizer = blueprint.tokenizer
-    checks = {"tokenizer": behaviour(tokenizer), "stop_token": None if blueprint.head else tokenizer.eos_token_id}
-    verdict = prove(trial.model_copy(update=checks), alternatives, trial.folder.with_name(_SCRATCH))
+def _adapter_verdict(code: AdapterCode, trial: Trial, scratch: Path) -> Verdict | None:
+    """None where the base is stored quantised in a way that stock libraries cannot load on a CPU."""
+    if not has_stock_loader(code.blueprint):
+        return None
+    verdict = prove(trial, code.alternatives(), scratch)
+    return None if stored_format(code.blueprint.own_config) and not verdict.loads else verdict
+
+
+def _trial(blueprint: Blueprint, checkpoint: Path, target: Path, ram_bytes: int, precision: str = "fp32") -> Trial:
+    return Trial(
+        folder=target,
+        outputs=recorded_outputs(checkpoint),
+        bits=SIGNIFICANT_BITS[precision],
+        tokenizer=behaviour(blueprint.tokenizer),
+        stop_token=None if blueprint.head else blueprint.tokenizer.eos_token_id,
+        ram_bytes=ram_bytes,
+    )
+
+
+def _passed(blueprint: Blueprint, trial: Trial, verdict: Verdict) -> Loading:
     if verdict.fault:
         raise RunError(
             f"the result is not handed over. Loaded in stock libraries as its card says, {verdict.fault}.",
@@ -79,10 +95,8 @@ def export(
     alternatives = list(whole_model_code(trained.blueprint))
     if not proof:
         return Loading(alternatives[0], "It was not loaded or compared with the run's own model.")
-    trial = Trial(
-        folder=target, outputs=recorded_outputs(checkpoint), bits=SIGNIFICANT_BITS[precision], ram_bytes=ram_bytes
-    )
-    return _proved(trained.blueprint, trial, alternatives)
+    trial = _trial(trained.blueprint, checkpoint, target, ram_bytes, precision)
+    return _passed(trained.blueprint, trial, prove(trial, alternatives, target.with_name(_SCRATCH)))
 
 
 def _base_line(folder: RunFolder, spec: Spec) -> str:
@@ -104,15 +118,14 @@ def write_result(folder: RunFolder, plan: Plan, checkpoint: Path, target: Path) 
     write_adapter(trained, plan.working_dir, target)
     write_generation_config(blueprint, target)
     write_tokenizer(blueprint.inputs, target)
-    alternatives = list(AdapterCode(blueprint, trained.trained_in, rows, _base_line(folder, plan.spec)).alternatives())
-    if not has_stock_loader(blueprint):
-        return Loading(
-            alternatives[0],
-            f"It was not compared with the run's own model, since stock libraries cannot load this base's "
-            f"{stored_format(blueprint.own_config)} on a CPU. `launch export` writes a model that is.",
-        )
-    return _proved(
-        blueprint, Trial(folder=target, outputs=recorded_outputs(checkpoint), ram_bytes=spare_ram), alternatives
+    code = AdapterCode(blueprint, trained.trained_in, rows, _base_line(folder, plan.spec))
+    trial = _trial(blueprint, checkpoint, target, spare_ram)
+    if verdict := _adapter_verdict(code, trial, target.with_name(_SCRATCH)):
+        return _passed(blueprint, trial, verdict)
+    return Loading(
+        next(code.alternatives()),
+        "It was not compared with the run's own model, since stock libraries cannot load this base's "
+        f"{stored_format(blueprint.own_config)} on a CPU. `launch export` writes a model that is.",
     )
 
 
@@ -121,8 +134,6 @@ def start_verdict(folder: RunFolder, plan: Plan, outputs: Outputs, new_head: Ten
     spec, inputs = plan.spec, Inputs(plan.spec, folder.inputs)
     adapter = StartingAdapter(spec) if spec.model.adapter else None
     blueprint = Blueprint(spec, inputs, _classes(plan), whole=not adapter or adapter.is_for_whole_model)
-    if not has_stock_loader(blueprint):
-        return None
     rows = adapter.vocabulary_size if adapter else None
     code = AdapterCode(
         blueprint,
@@ -139,7 +150,7 @@ def start_verdict(folder: RunFolder, plan: Plan, outputs: Outputs, new_head: Ten
         rows=len(inputs.tokenizer),
         new_head=None if new_head is None else new_head.tolist(),
     )
-    return prove(trial, code.alternatives(), folder.path / _SCRATCH)
+    return _adapter_verdict(code, trial, folder.path / _SCRATCH)
 
 
 def check_result(spec: Spec, classes: tuple[str, ...]) -> None:
@@ -155,6 +166,9 @@ def check_result(spec: Spec, classes: tuple[str, ...]) -> None:
             f"the cache has no processor files for {spec.model.name}, so an export could not take images or audio.",
             "Run `launch prepare` on a machine that reaches the hub and shares this cache.",
         )
+    places = blueprint.base.state_dict()
+    if lost := [name for name in blueprint.in_training.state_dict() if blueprint.rename(name) not in places]:
+        raise Refusal(f"the result could not be written: {type(blueprint.base).__name__} has no place for {lost[0]}.")
     trained = TrainedModel(blueprint, None, torch.float32)
     try:
         with tempfile.TemporaryDirectory(prefix="launch-result-") as scratch:

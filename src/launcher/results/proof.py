@@ -13,12 +13,19 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from launcher.plan.environment import ALLOCATOR_SETTINGS, LAUNCHER_VARIABLES
+from launcher.plan.environment import LAUNCHER_VARIABLES
 from launcher.results.outputs import Outputs
 from launcher.run.lifetime import die_with_parent
 
 SIGNIFICANT_BITS = {"fp32": 20, "fp16": 11, "bf16": 8, "bf16_pure": 8}
 """Of each precision's arithmetic. Long sums in another order cost fp32 a few of its 24."""
+_ENVIRONMENT = {
+    "CUDA_VISIBLE_DEVICES": "",
+    "DS_ACCELERATOR": "cpu",
+    "HF_HUB_OFFLINE": "1",  # all files are at hand by now
+    "HF_DEACTIVATE_ASYNC_LOAD": "1",  # or threads would read and convert the whole model ahead
+    "MALLOC_MMAP_THRESHOLD_": str(2**22),  # or glibc would keep each converted weight's memory once it is freed
+}
 
 
 class Trial(BaseModel):
@@ -45,6 +52,8 @@ class Trial(BaseModel):
 
 class Verdict(BaseModel):
     fault: str | None = None
+    loads: bool = True
+    """False if the code itself raised."""
     gap: float | None = None
     """The mean absolute difference of the outputs."""
     code: str = ""
@@ -53,18 +62,12 @@ class Verdict(BaseModel):
 def run_trial(trial: Trial, scratch: Path) -> Verdict:
     shutil.rmtree(scratch, ignore_errors=True)
     scratch.mkdir()
-    environment = {
-        name: value
-        for name, value in os.environ.items()
-        if not LAUNCHER_VARIABLES.fullmatch(name) and name not in ALLOCATOR_SETTINGS["cpu"]
-    }
-    # All files are at hand by now. Loading ahead in threads would hold a whole model's converted weights.
-    environment |= {"CUDA_VISIBLE_DEVICES": "", "HF_HUB_OFFLINE": "1", "HF_DEACTIVATE_ASYNC_LOAD": "1"}
+    environment = {name: value for name, value in os.environ.items() if not LAUNCHER_VARIABLES.fullmatch(name)}
     try:
         (scratch / "trial.json").write_text(trial.model_dump_json(), encoding="utf-8")
         done = subprocess.run(
             [sys.executable, "-m", "launcher.results.stock", str(scratch)],
-            env=environment | {"DS_ACCELERATOR": "cpu"},
+            env=environment | _ENVIRONMENT,
             stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,

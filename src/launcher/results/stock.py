@@ -72,10 +72,17 @@ def _text_fault(loaded: dict[str, Any], trial: Trial) -> str | None:
     return None
 
 
+def _failure(error: Exception) -> str:
+    return f"it fails with {type(error).__name__}: {first_line(error).rstrip('.')}"
+
+
 def _judge(trial: Trial, scratch: Path) -> Verdict:
     loaded: dict[str, Any] = {}
-    with frugal_loading(trial.ram_bytes, scratch):
-        exec(trial.code, loaded)
+    try:
+        with frugal_loading(trial.ram_bytes, scratch):
+            exec(trial.code, loaded)
+    except Exception as error:  # whatever the libraries raise is the finding
+        return Verdict(fault=_failure(error), loads=False)
     if (fault := _text_fault(loaded, trial)) or not trial.outputs:
         return Verdict(fault=fault)
     model, bits = loaded["model"], min(trial.bits, trial.outputs.bits)
@@ -98,8 +105,8 @@ def verdict_on(trial: Trial, scratch: Path) -> Verdict:
     try:
         with chdir(trial.folder):
             return _judge(trial, scratch)
-    except Exception as error:  # whatever the libraries raise is the finding
-        return Verdict(fault=f"it fails with {type(error).__name__}: {first_line(error)}")
+    except Exception as error:
+        return Verdict(fault=_failure(error))
 
 
 def main(scratch: Path) -> None:

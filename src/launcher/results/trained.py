@@ -12,6 +12,7 @@ from accelerate import init_empty_weights
 from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 
+from launcher.errors import Refusal
 from launcher.models.adapter_files import without_wrappers
 from launcher.models.adapters import TRAINED
 from launcher.models.deferred import Stored, sources_of, value_of
@@ -21,6 +22,7 @@ from launcher.models.load import build
 from launcher.models.prequantized import dequantised
 from launcher.models.quantize import as_quantized
 from launcher.models.read_ahead import read_now
+from launcher.models.scores import SCORE
 from launcher.models.stored import mapped_tensors, sources_for
 from launcher.models.vocabulary import embedding_names, has_tied_head, untie_head, vocabulary_size, with_rows
 from launcher.results.blueprint import Blueprint
@@ -76,6 +78,8 @@ class TrainedModel:
             for name, weight in blueprint.inputs.adapter_weights().items():
                 self.replaced.setdefault(blueprint.rename(name), weight.clone)
                 shapes.setdefault(blueprint.rename(name), weight.shape)
+            if blueprint.head and f"{SCORE}.weight" not in self.replaced:
+                raise Refusal(f"{checkpoint} has no score head, so its run never trained one.", "Train it again.")
         own_rows = [shapes[name][0] for name in (self.input_name, self.head_name) if name in shapes]
         self.rows = max(*own_rows or [vocabulary_size(blueprint.base)], len(blueprint.tokenizer))
         self.is_resized = self.rows != vocabulary_size(blueprint.base)

@@ -101,7 +101,9 @@ class Language(Kind):
                 f"the run would not begin at what {start} gives. Loaded in stock libraries, {verdict.fault}.",
                 "Nothing was trained. Merge it with peft, or save it anew, and give that folder as model.name.",
             )
-        if verdict:
+        if verdict is None:
+            note(f"Stock libraries cannot load this base on a CPU, so the run's start is not compared with {start}.")
+        else:
             note(f"The run begins at what stock libraries give for {start} (mean gap {verdict.gap:.1g}).")
 
     def export(
