@@ -18,7 +18,7 @@ from launcher.results import shards
 
 from support import hub
 from support.cards import loaded
-from support.commands import ROOT, call, execute, launch, metrics, read_json, refused
+from support.commands import ROOT, call, execute, launch, metrics, read_json, refused, write_only
 from support.models import on, save_multimodal, train_all
 
 pytestmark = pytest.mark.slow
@@ -150,6 +150,9 @@ def test_a_cache_without_the_processor_is_refused_before_training(runs, world, m
     (repository / "refs").mkdir()
     (repository / "refs/main").write_text("1" * 40)
     assert "no processor files" in refused(*world.basics, "model.name=me/seeing", "hardware=cpu")
+    (absent := repository / ".no_exist" / ("1" * 40)).mkdir(parents=True)  # as the hub's client notes a 404
+    (absent / "preprocessor_config.json").touch()
+    write_only(*world.basics, "model.name=me/seeing", "hardware=cpu")
 
 
 @pytest.fixture

@@ -140,9 +140,8 @@ def _check_held_out(run: RunFolder, plan: Plan, checkpoint: Checkpoint, display:
                 "The data has changed since the run, so it may have trained on examples that are now held out."
             )
     elif plan.data and plan.data.train_caches and not eval_data.is_named(plan.spec):
-        own = own.model_copy(
-            update={"spec": own.spec.replace({"model": plan.spec.model.model_dump()})}
-        )  # it may have moved
+        with_moved_base = own.spec.replace({"model": plan.spec.model.model_dump()})
+        own = own.model_copy(update={"spec": with_moved_base})
         eval_data.refuse_trained_examples(inputs.find_corpus(plan), plan.spec, inputs.find_corpus(own), own.spec)
 
 

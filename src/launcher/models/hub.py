@@ -152,6 +152,17 @@ def complete_snapshot(name: str, revision: str | None) -> Path:
     return folder
 
 
+def is_known_to_lack(name: str, revision: str | None, filename: str) -> bool:
+    """Whether the repository itself has no such file. The cache remembers that answer, for when it is offline."""
+    try:
+        hf_hub_download(name, filename, revision=revision)
+    except hub_errors.RemoteEntryNotFoundError:
+        return True
+    except Exception:  # the hub cannot be asked
+        return try_to_load_from_cache(name, filename, revision=revision) is not None
+    return False
+
+
 def _weight_files(name: str, revision: str | None) -> list[str]:
     """Repositories often hold the same weights in several formats; one is enough."""
     files = [sibling.rfilename for sibling in HfApi().model_info(name, revision=revision).siblings or []]

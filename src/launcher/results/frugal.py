@@ -59,11 +59,8 @@ class _ProductsInFp32(TorchFunctionMode):
         def wide(value: Any) -> Any:
             return value.float() if isinstance(value, Tensor) and value.dtype in _HALVES else value
 
-        if (
-            function is functional.linear
-            and args[1].numel() > _MOST_AT_ONCE
-            and not any(each is not None for each in (*args[2:], *kwargs.values()))
-        ):
+        has_bias = any(each is not None for each in (*args[2:], *kwargs.values()))
+        if function is functional.linear and args[1].numel() > _MOST_AT_ONCE and not has_bias:
             parts = args[1].split(max(1, _MOST_AT_ONCE // args[1].shape[1]))  # an output head would take GiBs in fp32
             return torch.cat([function(wide(args[0]), wide(part)).to(args[0].dtype) for part in parts], dim=-1)
         return function(*map(wide, args), **{name: wide(each) for name, each in kwargs.items()}).to(args[0].dtype)

@@ -153,19 +153,21 @@ def start_verdict(folder: RunFolder, plan: Plan, outputs: Outputs, new_head: Ten
     return _adapter_verdict(code, trial, folder.path / _SCRATCH)
 
 
+def _check_processor(blueprint: Blueprint) -> None:
+    name, revision = blueprint.spec.model.name or "", blueprint.spec.model.revision
+    if hub.is_local(name) or any("processor" in each for each in blueprint.inputs.files):
+        return
+    if is_multimodal(blueprint.base.config) and not hub.is_known_to_lack(name, revision, "preprocessor_config.json"):
+        raise Refusal(
+            f"the cache has no processor files for {name}, so an export could not take images or audio.",
+            "Run `launch prepare` on a machine that reaches the hub and shares this cache.",
+        )
+
+
 def check_result(spec: Spec, classes: tuple[str, ...]) -> None:
     """Before step 1, all of writing a result that needs no trained weights."""
     blueprint = Blueprint(spec, Inputs(spec), classes)
-    has_towers = is_multimodal(blueprint.base.config)
-    if (
-        has_towers
-        and not hub.is_local(spec.model.name or "")
-        and not any("processor" in each for each in blueprint.inputs.files)
-    ):
-        raise Refusal(
-            f"the cache has no processor files for {spec.model.name}, so an export could not take images or audio.",
-            "Run `launch prepare` on a machine that reaches the hub and shares this cache.",
-        )
+    _check_processor(blueprint)
     places = blueprint.base.state_dict()
     if lost := [name for name in blueprint.in_training.state_dict() if blueprint.rename(name) not in places]:
         raise Refusal(f"the result could not be written: {type(blueprint.base).__name__} has no place for {lost[0]}.")

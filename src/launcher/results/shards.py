@@ -56,9 +56,8 @@ class ExportedTensors:
 
     def _of(self, source: Source) -> dict[str, Tensor]:
         trained = self.trained
-        if trained.blueprint.head and all(
-            name.startswith(trained.head_name.removesuffix("weight")) for name in source.weights
-        ):
+        is_token_head = all(name.startswith(trained.head_name.removesuffix("weight")) for name in source.weights)
+        if trained.blueprint.head and is_token_head:
             return {}
         dtype = self._dtype(source.keys[0], source.weights)
         if any(map(trained.is_changed, source.weights)):
