@@ -55,7 +55,7 @@ def measure(kind: str, layers: int, folder: Path) -> tuple[int, int, float, floa
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--layers", type=int, nargs="+", default=[14, 28, 42], help="the first should fill a shard")
+    parser.add_argument("--layers", type=int, nargs="+", default=[14, 32], help="the first should fill a shard")
     parser.add_argument("--kinds", nargs="+", choices=list(KINDS), default=list(KINDS))
     options, grows = parser.parse_args(), False
     print("| model | layers | weights | peak RAM | seconds | of those, the proof |\n" + "| --- " * 6 + "|")
