@@ -15,6 +15,8 @@ from launcher.run.results import loss_before, step_metrics, worse_than_untuned
 from launcher.spec.dump import short_yaml
 from launcher.units import counted
 
+UNPROVED = "It was not loaded or compared with the run's own model."
+
 
 class Loading(NamedTuple):
     code: str

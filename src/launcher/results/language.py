@@ -18,7 +18,7 @@ from launcher.plan.inputs import find_corpus
 from launcher.plan.schema import Plan
 from launcher.results.adapter import write_adapter
 from launcher.results.blueprint import Blueprint
-from launcher.results.card import Loading
+from launcher.results.card import UNPROVED, Loading
 from launcher.results.configs import write_config, write_generation_config
 from launcher.results.inputs import Inputs, copy_files
 from launcher.results.loading import AdapterCode, has_stock_loader, whole_model_code
@@ -94,7 +94,7 @@ def export(
     write_shards(ExportedTensors(trained, DTYPES[precision]), target)
     alternatives = list(whole_model_code(trained.blueprint))
     if not proof:
-        return Loading(alternatives[0], "It was not loaded or compared with the run's own model.")
+        return Loading(alternatives[0], UNPROVED)
     trial = _trial(trained.blueprint, checkpoint, target, ram_bytes, precision)
     return _passed(trained.blueprint, trial, prove(trial, alternatives, target.with_name(_SCRATCH)))
 

@@ -10,8 +10,8 @@ from launcher.errors import Refusal, RunError, first_line
 from launcher.models.adapters import lora_layers
 from launcher.models.place import DTYPES
 from launcher.models.quantize import FORMATS, as_quantized, quantized_weights
-from launcher.results.card import Loading
-from launcher.results.weights import SavedTensors, persistent_buffers
+from launcher.results.card import UNPROVED, Loading
+from launcher.results.weights import SavedTensors, persistent_buffers, tied_names
 from launcher.spec.schema import Spec
 from launcher.tasks.own import build_own_model, empty_own_model, load_task
 from launcher.tasks.protocol import Task
@@ -27,9 +27,7 @@ def check_result(spec: Spec) -> None:
     if spec.method == "full":
         return
     model, _ = empty_own_model(load_task(spec), spec)
-    names: dict[Tensor, list[str]] = {}
-    for name, parameter in model.named_parameters(remove_duplicate=False):
-        names.setdefault(parameter, []).append(name)
+    names = {model.get_parameter(name): tied for name, tied in tied_names(model).items()}
     for layer in lora_layers(model):
         tied = names.get(getattr(layer.get_base_layer(), "weight", None), [])  # type: ignore[arg-type]
         if len({model.get_submodule(name.rpartition(".")[0]) for name in tied}) > 1:
@@ -74,7 +72,7 @@ def export(spec: Spec, precision: str, checkpoint: Path, target: Path, proof: bo
     wanted = _merge(task, model, spec.train.seed) if spec.method != "full" else None
     save_model(model, str(target / "model.safetensors"), metadata={"format": "pt"})
     if not proof:
-        return Loading(_CODE, "It was not loaded or compared with the run's own model.")
+        return Loading(_CODE, UNPROVED)
 
     loaded = task.build_model().float()
     try:

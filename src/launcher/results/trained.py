@@ -1,7 +1,6 @@
 """The weights of a run's model at a checkpoint, worked out one at a time so that no more than a few are in RAM."""
 
 import copy
-from collections import defaultdict
 from collections.abc import Callable
 from functools import cached_property, partial
 from pathlib import Path
@@ -27,7 +26,7 @@ from launcher.models.stored import mapped_tensors, sources_for
 from launcher.models.vocabulary import embedding_names, has_tied_head, untie_head, vocabulary_size, with_rows
 from launcher.results.blueprint import Blueprint
 from launcher.results.rounding import stochastically_rounded
-from launcher.results.weights import SavedTensors
+from launcher.results.weights import SavedTensors, tied_names
 
 _POLICY = "weights.policy."
 
@@ -35,14 +34,6 @@ _POLICY = "weights.policy."
 def read(stored: Stored) -> Tensor:
     read_now(sources_of(stored))
     return value_of(stored)
-
-
-def _ties(model: nn.Module) -> dict[str, list[str]]:
-    """For each parameter's name, all the names that it has."""
-    names = defaultdict(list)
-    for name, parameter in model.named_parameters(remove_duplicate=False):
-        names[parameter].append(name)
-    return {name: tied for tied in names.values() for name in tied}
 
 
 class TrainedModel:
@@ -61,7 +52,7 @@ class TrainedModel:
         pair = [self.in_files[name] for name in (self.input_name, self.head_name) if name in self.in_files]
         if self.config_ties_head and len(pair) == 2 and not torch.equal(*map(read, pair)):
             untie_head(blueprint.base)  # transformers goes by the files, and so did training
-        self.base_ties = _ties(blueprint.base)
+        self.base_ties = tied_names(blueprint.base)
 
         self.replaced: dict[str, Callable[[], Tensor]] = {}
         """Weights that the checkpoint or the starting adapter has whole, the checkpoint's first."""
@@ -84,7 +75,7 @@ class TrainedModel:
         self.rows = max(*own_rows or [vocabulary_size(blueprint.base)], len(blueprint.tokenizer))
         self.is_resized = self.rows != vocabulary_size(blueprint.base)
         self.model = blueprint.stock(self.rows if self.is_resized else None)
-        self.ties = _ties(self.model)
+        self.ties = tied_names(self.model)
 
     @cached_property
     def adapted(self) -> Any:

@@ -1,6 +1,7 @@
 """Reading a checkpoint's tensors in one process."""
 
 import warnings
+from collections import defaultdict
 from functools import cached_property
 from typing import Any
 
@@ -35,6 +36,14 @@ class SavedTensors(dcp.FileSystemReader):
 
     def names(self, prefix: str) -> list[str]:
         return [key.removeprefix(prefix) for key in self.shapes if key.startswith(prefix)]
+
+
+def tied_names(model: nn.Module) -> dict[str, list[str]]:
+    """For each parameter's name, all the names that it has."""
+    names = defaultdict(list)
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        names[parameter].append(name)
+    return {name: tied for tied in names.values() for name in tied}
 
 
 def persistent_buffers(model: nn.Module) -> dict[str, Tensor]:
