@@ -26,7 +26,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 from transformers.models.auto import modeling_auto
 
 from launcher.check import tiny
-from launcher.data.encode import Tokens
+from launcher.data.tokens import Tokens
 from launcher.errors import Refusal, first_line
 from launcher.models.blocks import find_blocks
 from launcher.models.config import for_training, read_config

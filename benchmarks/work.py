@@ -26,8 +26,8 @@ from launcher.check.batch import LAUNCH, TORCHRUN
 from launcher.check.report import markdown
 from launcher.check.shapes import random_model, random_rows
 from launcher.check.tiny import write_jsonl
-from launcher.data.encode import Tokens
 from launcher.data.micro_batches import MicroBatcher
+from launcher.data.tokens import Tokens
 from launcher.plan.estimate.allocations import AllocationCounter
 from launcher.plan.skeleton import make_fake
 from launcher.tasks.language_model import LanguageModel, collate

@@ -208,3 +208,18 @@ def smollm_chat(once, smollm):
         AutoConfig.from_pretrained(smollm, **ids).save_pretrained(folder)
 
     return once("smollm-chat", make)
+
+
+@pytest.fixture
+def released(tmp_path, request):
+    """An environment in which `python -m launcher` is the first release, or the one that the test names."""
+    from support.commands import ROOT
+    from support.releases import RELEASE
+
+    commit = getattr(request, "param", RELEASE)
+    archive = subprocess.run(["git", "archive", commit, "src", "conf", "recipes"], cwd=ROOT, capture_output=True)
+    if archive.returncode:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"this checkout lacks commit {commit}")
+    Path("released").mkdir()
+    subprocess.run(["tar", "-x", "-C", "released"], input=archive.stdout, check=True)
+    return os.environ | {"PYTHONPATH": str(tmp_path / "released/src")}

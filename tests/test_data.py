@@ -94,7 +94,9 @@ def test_parquet_saved_data_sets_folders_and_globs(shown):
 def test_hub_ids_go_to_datasets_with_config_and_split(shown, monkeypatch):
     asked = []
     monkeypatch.setattr(
-        datasets, "load_dataset", lambda *args, split: asked.append((*args, split)) or datasets.Dataset.from_list(ROWS)
+        datasets,
+        "load_dataset",
+        lambda *args, split, **_: asked.append((*args, split)) or datasets.Dataset.from_list(ROWS),
     )
     assert shown("org/name", "data.config=main", "data.split=train[:20%]", "data.limit=3") == TRAINED[:3]
     assert asked == [("org/name", "main", "train[:20%]")]
@@ -167,8 +169,8 @@ def test_text_is_split_into_windows_that_train_each_token_once(shown, monkeypatc
 
 def test_truncation_is_counted_and_never_leaves_an_example_without_targets(shown, world):
     path = save("long.jsonl", lines([{"prompt": "a", "response": "bcdefgh"}, {"prompt": "abcdefgh", "response": "b"}]))
-    assert shown(path, "data.max_length=6") == ["<s>a\n⟦bcd⟧"]
-    summary = call("data", *world.basics, f"data.path={path}", "data.max_length=6").out
+    assert shown(path, "data.max_length=6", "data.too_long=cut") == ["<s>a\n⟦bcd⟧"]
+    summary = call("data", *world.basics, f"data.path={path}", "data.max_length=6", "data.too_long=cut").out
     assert "1 dropped (no response within data.max_length), 1 cut at 6 tokens" in summary
     assert "<s>a\n⟦bcd⟧" in summary
 
@@ -271,7 +273,7 @@ def test_a_folder_names_each_file_that_it_leaves_out(read, left_out, shown, worl
 def test_rows_that_are_too_long_are_cut_dropped_or_refused_with_the_length_that_keeps_them(shown, world):
     path = save("long.jsonl", lines([{"prompt": "a", "response": "b"}, {"prompt": "a", "response": "bcdefgh"}]))
     arguments = ("data", *world.basics, f"data.path={path}")
-    told = call(*arguments, "data.max_length=6").out
+    told = call(*arguments, "data.max_length=6", "data.too_long=cut").out
     assert "1 of 2 rows pass 6 tokens, so 1 of 2 responses lose" in told
     assert "data.max_length=11 keeps every row whole" in told
     assert "Too long" not in call(*arguments, "data.max_length=11", "data.too_long=refuse").out

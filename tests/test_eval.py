@@ -38,9 +38,9 @@ def runs(once, world):
         early = [f"eval.path={world.folder / 'eval.jsonl'}", "eval.every=1steps", "eval.patience=2"]
         numbered = tiny.write_jsonl(folder / "numbered.jsonl", NUMBERED)
         cases = {
-            "learnt": [*job, f"eval.path={asked}", "eval.every=5steps"],
+            "learnt": [*job, f"eval.path={asked}", "eval.keep_apart=false", "eval.every=5steps"],
             "early": [*job, *early],
-            "learning": [*job, *early, f"eval.path={learnt}", "train.steps=8"],
+            "learning": [*job, *early, f"eval.path={learnt}", "eval.keep_apart=false", "train.steps=8"],
             "worse": [*job, *early, "train.lr=0.5"],
             "held-out": [*job, f"data.path={numbered}", "data.max_length=24", "data.train_on=all", "eval.size=3"],
         }

@@ -7,7 +7,7 @@ from torch.nn import functional
 from transformers import AutoModelForCausalLM
 
 from launcher.check import tiny
-from launcher.data.encode import Tokens
+from launcher.data.tokens import Tokens
 from launcher.models.config import for_training
 from launcher.plan.estimate.allocations import AllocationCounter
 from launcher.spec.schema import Model, Spec

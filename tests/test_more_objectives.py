@@ -49,7 +49,13 @@ def runs(once, world):
         cases = {}
         for name, method in OBJECTIVES.items():
             data = tiny.write_jsonl(folder / f"{name}.jsonl", rows_for(name, world))
-            job = [*world.arguments, f"objective={name}", f"data.path={data}", f"eval.path={data}"]
+            job = [
+                *world.arguments,
+                f"objective={name}",
+                f"data.path={data}",
+                f"eval.path={data}",
+                "eval.keep_apart=false",
+            ]
             start = {"kto": f"reference={folder / 'other'}", "orpo": "train.seed=0"}.get(
                 name, f"model.name={folder}/{name}-base"
             )

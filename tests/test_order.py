@@ -89,9 +89,8 @@ def test_learning_rate():
 
 
 def test_intervals():
-    assert [step for step in range(1, 9) if is_due("0.5epoch", step, 6, 0)] == [3, 6]
-    assert (is_due("30min", 1, 1, 1799), is_due("30min", 1, 1, 1800), is_due("never", 1, 1, 1e9)) == (
-        False,
-        True,
-        False,
-    )
+    order = Order([1] * 6, Train(global_batch_size=1, epochs=2))
+    assert [step for step in range(1, 9) if is_due("0.5epoch", step, order, 0)] == [3, 6]
+    assert [step for step in range(1, 9) if is_due("33%", step, order, 0)] == [4, 8]
+    waits = [("30min", 1799), ("30min", 1800), ("never", 1e9)]
+    assert [is_due(interval, 1, order, seconds) for interval, seconds in waits] == [False, True, False]

@@ -209,7 +209,14 @@ def test_a_classifier_keeps_its_classes_and_its_tokenizers_last_token(world):
     tokenizer.save_pretrained("base")
     rows = [{"text": row["response"], "label": names[at % 2]} for at, row in enumerate(world.rows)]
     data = tiny.write_jsonl(Path("rows.jsonl"), rows)
-    job = [*world.basics, "model.name=base", "objective=classify", f"data.path={data}", f"eval.path={data}"]
+    job = [
+        *world.basics,
+        "model.name=base",
+        "objective=classify",
+        f"data.path={data}",
+        f"eval.path={data}",
+        "eval.keep_apart=false",
+    ]
     job += ["data.max_length=12", "method=full", "train.steps=1", *on("single")]
     assert "would swap their meanings" in refused(*job, "classify.labels=complaint,praise,other")
     train_all(Path.cwd(), {"run": job})

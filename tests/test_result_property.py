@@ -96,6 +96,7 @@ def settings(case, folder):
     method = ["lora.dora=true"] if case["method"] == "dora" else [f"method={case['method']}"]
     has_experts = case["architecture"] == "gpt_oss" and case["method"] != "dora" and not case["start"]
     length = ["train.steps=3", "train.lr=0.02", "lora.r=2", f"eval.path={folder / 'rows.jsonl'}", "eval.every=never"]
+    length.append("eval.keep_apart=false")
     return [*data(case, folder), *method, *targets, f"lora.experts={has_experts}", *length, *on("single")]
 
 

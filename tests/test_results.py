@@ -21,11 +21,11 @@ from launcher.run.folder import RunFolder
 
 from support.cards import loaded
 from support.commands import LAUNCH, ROOT, call, curve, execute, launch, metrics, plan, refused, write_only
+from support.releases import SECOND_RELEASE
 
 pytestmark = pytest.mark.slow
 
 TEMPLATE = "{% for m in messages %}{{ m.content }}|{% endfor %}"
-RELEASE, SECOND_RELEASE = "c2a581f", "2585784"
 
 
 @pytest.fixture(scope="module")
@@ -167,18 +167,6 @@ def test_mount_point_full_disk_and_read_only_run_folder(run, trained):
     assert "finished" in told["status"]
 
 
-@pytest.fixture
-def released(tmp_path, request):
-    """An environment in which `python -m launcher` is the first release, or the one that the test names."""
-    commit = getattr(request, "param", RELEASE)
-    archive = subprocess.run(["git", "archive", commit, "src", "conf", "recipes"], cwd=ROOT, capture_output=True)
-    if archive.returncode:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"this checkout lacks commit {commit}")
-    Path("released").mkdir()
-    subprocess.run(["tar", "-x", "-C", "released"], input=archive.stdout, check=True)
-    return os.environ | {"PYTHONPATH": str(tmp_path / "released/src")}
-
-
 @pytest.mark.sweep
 def test_a_run_of_the_first_release_goes_on_where_its_data_now_reads_differently(world, released):
     turns = [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}]
@@ -198,7 +186,9 @@ def test_a_run_of_the_first_release_goes_on_where_its_data_now_reads_differently
     for process in [subprocess.Popen(command, env=released, stdout=subprocess.DEVNULL) for command in commands]:
         assert process.wait() == 0
 
-    told = refused("resume", "differs", "train.steps=2")
+    shutil.copytree("differs", "unchanged")
+    told = " ".join(write_only("resume", "unchanged", "train.steps=2").out.split())
+    assert "Going on with the tokens that the run began with" in told
     assert "16 tokens were trained, and now 8 are; example 1 is the first that trains other tokens" in told
     assert "--allow-changes" in told
     assert "Going on although" in write_only("resume", "differs", "train.steps=2", "--allow-changes").out

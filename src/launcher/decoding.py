@@ -1,17 +1,34 @@
 """Opening text as editors and spreadsheets save it."""
 
+import bz2
 import gzip
 import io
-from collections.abc import Iterator
+import lzma
+import sys
+import zlib
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import chardet
 
 from launcher.errors import Refusal
 
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
+COMPRESSED: dict[str, Callable[[Path], Any]] = {
+    ".gz": gzip.GzipFile,
+    ".zst": zstd.ZstdFile,
+    ".xz": lzma.LZMAFile,
+    ".bz2": bz2.BZ2File,
+}
+DAMAGED = (EOFError, zlib.error, zstd.ZstdError, lzma.LZMAError)
+"""What those raise for a broken file, besides OSError."""
 # What editors and spreadsheets write. Among all code pages, a few accents are often taken for a rare one.
 _USUAL = (
     *("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"),
@@ -22,7 +39,8 @@ _PIECE, _FIRST_PIECES, _PIECES = 256, 8, 4096
 
 
 def _open_bytes(path: Path) -> IO[bytes]:
-    return io.BufferedReader(gzip.GzipFile(path)) if path.suffix.lower() == ".gz" else path.open("rb")
+    unpacked = COMPRESSED.get(path.suffix.lower())
+    return io.BufferedReader(unpacked(path)) if unpacked else path.open("rb")
 
 
 def _sample(path: Path) -> bytes:
@@ -45,7 +63,7 @@ def guess_encoding(path: Path) -> str:
 
 @contextmanager
 def open_text(path: Path, encoding: str | None = None, fix: str = "Save it as UTF-8.") -> Iterator[IO[str]]:
-    """A possibly gzipped file, with every line end read as \\n."""
+    """A possibly compressed file, with every line end read as \\n."""
     encoding = encoding or guess_encoding(path)
     try:
         with io.TextIOWrapper(_open_bytes(path), encoding=encoding) as file:

@@ -18,7 +18,7 @@ from launcher.run.evaluation import Evaluation
 from launcher.run.folder import RunFolder
 from launcher.run.scoring import scorer
 from launcher.spec.layers import Override, key_of
-from launcher.spec.schema import Spec
+from launcher.spec.schema import Source, Spec
 from launcher.train.kinds import kind_of
 from launcher.units import counted
 
@@ -42,14 +42,20 @@ def _keeping_rows_whole(spec: Spec, display: Display, begun: Plan | None) -> Spe
 
     kind = kind_of(spec)
     spec = kind.settle(spec, fetch=True, has_begun=bool(begun))
+    if not spec.eval.is_named:
+        return spec
+    if begun and begun.data:
+        counting = eval_data.without_training_data(spec, begun.data.classes)
+    else:  # the classes are still to be found, from the training data
+        counting = spec.replace({"data.too_long": "cut"})
     with display.tokenising() as progress:
-        prepared = kind.prepare(spec, progress, begun) if eval_data.is_named(spec) else None
+        prepared = kind.prepare(counting, progress)
     if not prepared or not (count := eval_data.rows_too_long(prepared[1])):
         return spec
     display.say(
         f"data.max_length={spec.data.max_length} is lifted, so that {counted(count, 'longer row')} can be scored whole."
     )
-    return eval_data.with_whole_rows(spec, prepared[1])
+    return eval_data.with_whole_rows(spec, prepared[1].classes)
 
 
 def _plan(spec: Spec, display: Display, begun: Plan | None, keeps_limit: bool) -> Plan:
@@ -59,6 +65,8 @@ def _plan(spec: Spec, display: Display, begun: Plan | None, keeps_limit: bool) -
             raise Refusal(
                 f"objective={spec.objective} writes no answers for eval.score to mark.", "Use eval.score=null."
             )
+    if spec.eval.is_named:  # nothing is trained here, so there is nothing to keep it apart from
+        spec = spec.replace({"eval.keep_apart": False})
     spec = spec.replace({"trackers": (), **(_TO_GENERATE if generates else {})})
     inventory = inventory_here(spec)
     plan = prepared_plan(spec if keeps_limit else _keeping_rows_whole(spec, display, begun), inventory, display, begun)
@@ -76,7 +84,7 @@ def _shortfall(plan: Plan, display: Display) -> dict[str, int]:
     if not (plan.data and plan.data.train_caches):  # a task's own examples
         return {}
     corpus = inputs.find_corpus(plan)
-    for notice in corpus.eval.caches[0].summary.notices if eval_data.is_named(plan.spec) else ():
+    for notice in corpus.eval.caches[0].summary.notices if plan.spec.eval.is_named else ():
         display.warn(notice)
     if cut := eval_data.examples_cut(corpus, plan.spec):
         display.warn(
@@ -125,7 +133,7 @@ def _measure(plan: Plan, checkpoints: list[Checkpoint | None], display: Display)
 
 def evaluate_as_it_is(spec: Spec, display: Display, keeps_limit: bool) -> Evaluation:
     if spec.eval.path and not spec.data.entries:
-        spec = spec.replace({"data.path": spec.eval.path})
+        spec = spec.replace({f"data.{name}": spec.get(f"eval.{name}") for name in Source.model_fields})
     return _measure(_plan(spec, display, None, keeps_limit), [None], display)[0]
 
 
@@ -133,13 +141,17 @@ def _check_held_out(run: RunFolder, plan: Plan, checkpoint: Checkpoint, display:
     from launcher.plan import eval_data, inputs
 
     own = run.plan()
-    keys = ("eval.path", "eval.split", "eval.size", *_LENGTH_KEYS)
-    if all(plan.spec.get(key) == own.spec.get(key) for key in keys):
+    keys = (*(f"eval.{name}" for name in Source.model_fields), "eval.size", "eval.keep_apart", *_LENGTH_KEYS)
+    if plan.spec.eval.is_named:
+        of_run = inputs.cached_data(own.data, own.spec)
+        if of_run and (trained := eval_data.trained_prompts(inputs.find_corpus(plan), of_run[1])):
+            display.warn(f"Overlap: the run trained on the prompts of {counted(trained, 'example')} that are scored.")
+    elif all(plan.spec.get(key) == own.spec.get(key) for key in keys):
         if kind_of(plan.spec).task(run, plan, as_saved=False).fingerprint() != checkpoint.manifest().data_fingerprint:
             display.warn(
                 "The data has changed since the run, so it may have trained on examples that are now held out."
             )
-    elif plan.data and plan.data.train_caches and not eval_data.is_named(plan.spec):
+    elif plan.data and plan.data.train_caches:
         with_moved_base = own.spec.replace({"model": plan.spec.model.model_dump()})
         own = own.model_copy(update={"spec": with_moved_base})
         eval_data.refuse_trained_examples(inputs.find_corpus(plan), plan.spec, inputs.find_corpus(own), own.spec)

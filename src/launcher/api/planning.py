@@ -45,7 +45,9 @@ def plan_only(spec: Spec, inventory: Inventory | None = None) -> Plan:
     return with_result_warnings(make_plan(spec, inventory, kind.facts(spec, None)))
 
 
-def prepared_plan(spec: Spec, inventory: Inventory, display: Display, begun: Plan | None = None) -> Plan:
+def prepared_plan(
+    spec: Spec, inventory: Inventory, display: Display, begun: Plan | None = None, allow_changes: bool = False
+) -> Plan:
     """Tokenise, plan, and only then fetch the weights. `begun` is for a resumed run."""
     if inventory.at_hand:
         check_torch(inventory.cards)
@@ -54,7 +56,7 @@ def prepared_plan(spec: Spec, inventory: Inventory, display: Display, begun: Pla
     kind = kind_of(spec)
     spec = kind.settle(spec, fetch=True, has_begun=bool(begun))
     with display.tokenising() as progress:
-        prepared = kind.prepare(spec, progress, begun)
+        prepared = kind.prepare(spec, progress, begun, allow_changes)
     plan = make_plan(spec, inventory, kind.facts(spec, prepared))
     warnings = kind.fetch(spec, prepared, has_begun=bool(begun))
     return with_result_warnings(plan.model_copy(update={"warnings": (*plan.warnings, *warnings)}))
@@ -84,7 +86,11 @@ def plan_to_go_on(
         and (old.precision in ("fp32", "fp16") or all(card.capability >= (8, 0) for card in inventory.cards))
     )
     plan = prepared_plan(
-        spec.replace({"precision": old.precision}) if keeps else spec, inventory, display, old if saved else None
+        spec.replace({"precision": old.precision}) if keeps else spec,
+        inventory,
+        display,
+        old if saved else None,
+        allow_changes,
     )
     if keeps:
         reasons = plan.reasons | {"precision": "as the run began"}

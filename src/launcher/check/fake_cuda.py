@@ -15,7 +15,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from launcher.check import tiny
 from launcher.check.bench import Bench
 from launcher.check.result import Skipped, require
-from launcher.data.encode import Tokens
+from launcher.data.tokens import Tokens
 from launcher.models.blocks import find_blocks
 from launcher.models.load import build
 from launcher.models.place import Placement

@@ -16,7 +16,7 @@ from launcher.units import counted
 
 if TYPE_CHECKING:
     from launcher.data.corpus import Corpus
-    from launcher.data.encode import Example, Tokens
+    from launcher.data.tokens import Example, Tokens
 
 _BINS, _BAR, _SHOWN_CHARACTERS = 8, 40, 600
 
@@ -27,8 +27,13 @@ def add_options(parser: ArgumentParser) -> None:
     parser.add_argument("--examples", type=int, default=3, metavar="N", help="how many to show (3)")
 
 
-def _as_json(example: "Example") -> str:
-    line: dict[str, Any] = {"label": example.label} if hasattr(example, "label") else {}
+def _label(example: Any, corpus: "Corpus") -> str:
+    """Its class, however the row spells that."""
+    return str(corpus.classes[corpus.label_numbers[example.label]] if corpus.classes else example.label)
+
+
+def _as_json(example: "Example", corpus: "Corpus") -> str:
+    line: dict[str, Any] = {"label": _label(example, corpus)} if hasattr(example, "label") else {}
     for prefix, sequence in zip(("", "rejected_"), example, strict=False):
         line |= {f"{prefix}input_ids": sequence.ids.tolist(), f"{prefix}labels": sequence.labels().tolist()}
     return json.dumps(line)
@@ -76,9 +81,9 @@ def run(options: Namespace) -> None:
         for notice in data.notices:
             print(printable(notice), file=sys.stderr)
         for example in examples:
-            print(_as_json(example))
+            print(_as_json(example, corpus))
         return
-    for note in data.notes:
+    for note in filter(None, (*data.notes, data.describe_classes())):
         say(note)
     for notice in data.notices:
         say(notice, "yellow")
@@ -91,7 +96,7 @@ def run(options: Namespace) -> None:
     _histogram(corpus)
     for index in range(min(options.examples, len(examples))):
         example = examples[index]
-        label = f", labelled {example.label}" if hasattr(example, "label") else ""
+        label = f", labelled {_label(example, corpus)}" if hasattr(example, "label") else ""
         marks = "the ⟦scored⟧ token is" if spec.chosen_objective.scores else "⟦trained⟧ tokens are"
         for side, sequence in zip((", chosen", ", rejected") if len(example) == 2 else ("",), example, strict=True):
             say(f"\nExample {index + 1}{side}{label}; {marks} marked", "bold")

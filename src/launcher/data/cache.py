@@ -1,18 +1,18 @@
 """The token cache: flat arrays on disk, memory-mapped by every rank."""
 
 import hashlib
-from collections.abc import Iterable
-from itertools import chain
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel, ValidationError
 
-from launcher.data.encode import Example, Labelled, Tokens
+from launcher.data.held_out import Keys, key_of
+from launcher.data.tokens import EncodedRow, Example, Labelled, Tokens
 
 CACHE_FORMAT = 1
-READING = 2
+READING = 3
 """Raised whenever the same rows and settings come to give other tokens."""
 
 
@@ -42,10 +42,21 @@ class Summary(BaseModel):
     """In the order in which they first occur. If there are any, the file `labels` has each example's."""
     named_classes: tuple[str, ...] = ()
     """As the data set itself lists them."""
+    has_keys: bool = False
+    """Whether the file `keys` says which examples share a prompt."""
 
 
-def write_tokens(folder: Path, rows: Iterable[list[Example]], added_tokens: dict[int, str]) -> Summary:
-    summary, digest = Summary(reading=READING), hashlib.sha256()
+def _with_keys(rows: Iterable[EncodedRow]) -> Iterator[tuple[int, Example, bytes]]:
+    """Each example with its place in its row."""
+    for row in rows:
+        ids = b"".join(sequence.ids.tobytes() for example in row.examples for sequence in example)
+        tokens = key_of(ids + getattr(row.examples[0], "label", "").encode())
+        keys = np.array([tokens if row.prompt_key is None else row.prompt_key, tokens], dtype=np.uint64).tobytes()
+        yield from ((place, example, keys) for place, example in enumerate(row.examples))
+
+
+def write_tokens(folder: Path, rows: Iterable[EncodedRow], added_tokens: dict[int, str]) -> Summary:
+    summary, digest = Summary(reading=READING, has_keys=True), hashlib.sha256()
     numbers: dict[str, int] = {}
     seen = np.zeros(max(added_tokens, default=0) + 2, dtype=np.bool_)
     with (
@@ -54,8 +65,10 @@ def write_tokens(folder: Path, rows: Iterable[list[Example]], added_tokens: dict
         (folder / "ends").open("wb") as ends,
         (folder / "later").open("wb") as later,
         (folder / "labels").open("wb") as labels,
+        (folder / "keys").open("wb") as keys,
     ):
-        for place, example in chain.from_iterable(map(enumerate, rows)):
+        for place, example, row_keys in _with_keys(rows):
+            keys.write(row_keys)
             if place:
                 later.write(np.int64(summary.examples).tobytes())
                 summary.later_examples += 1
@@ -85,6 +98,7 @@ def is_whole(folder: Path) -> bool:
         sizes = {"ids": 4 * summary.tokens, "trained": summary.tokens, "ends": 8 * sequences}
         sizes |= {"later": 8 * summary.later_examples} if summary.later_examples else {}
         sizes |= {"labels": 4 * summary.examples} if summary.labels else {}
+        sizes |= {"keys": 16 * summary.examples} if summary.has_keys else {}
         return all((folder / name).stat().st_size == size for name, size in sizes.items())
     except (OSError, ValidationError):
         return False
@@ -113,6 +127,13 @@ class TokenCache:
         if self.summary.later_examples:
             starts[np.fromfile(self.folder / "later", dtype=np.int64)] = False
         return starts
+
+    def keys(self) -> Keys:
+        return np.fromfile(self.folder / "keys", dtype=np.uint64).reshape(-1, 2)
+
+    def labels(self) -> NDArray[np.int32]:
+        """Each example's, as its place in `summary.labels`."""
+        return self._labels
 
     def sizes(self, padded: bool = False) -> NDArray[np.int64]:
         lengths = np.diff(self._bounds).reshape(len(self), -1)

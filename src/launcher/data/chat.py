@@ -67,7 +67,11 @@ class Untemplated:
 
 
 class Templated:
-    def __init__(self, tokenizer: Any, template_args: dict[str, Any], stops: list[str]) -> None:
+    def __init__(
+        self, tokenizer: Any, template_args: dict[str, Any], stops: list[str], after_end: bool = False
+    ) -> None:
+        self.after_end = after_end
+        """Whether a turn's target goes on behind its end token."""
         self.template = Template(tokenizer, template_args)
         self.dialect = Dialect(self.template)
         self.endings = Endings(tokenizer, stops, self.dialect)
@@ -107,7 +111,7 @@ class _Layout:
         self.messages, self.tools = dialogue.messages, self.form.tools(dialogue.tools)
         self.chat = self.form.write(self.messages)
         self.prompts = Prompts(self.template, self.chat, self.tools)
-        self.so_far, self.checked = "", 0
+        self.so_far, self.checked, self.after_end = "", 0, chat.after_end
 
     def fill(self, is_past_limit: Callable[[str], bool]) -> None:
         for index, prompt in self._prompts(is_past_limit):
@@ -216,7 +220,8 @@ class _Layout:
 
         text = self.endings.own_part(text, words_end)
         if found := self.endings.through_stop(text, words_end):
-            return found
+            after = text[len(found[0]) :] if self.after_end else ""
+            return found[0] + after, found[1] + after
         text, stop, is_added = self.endings.without_stop(text, words_end, self._following(index, prompt))
         notices.update([Notice.END_ADDED] if is_added else [])
         return text, stop

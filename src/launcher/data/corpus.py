@@ -1,6 +1,7 @@
 """A run's token caches as a training and an evaluation split."""
 
 import hashlib
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -9,15 +10,14 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel
 
+from launcher.data import held_out
 from launcher.data.cache import Summary, TokenCache, is_whole
-from launcher.data.fields import quoted
-from launcher.data.labels import VERDICTS, class_numbers
-from launcher.data.order import permutation
+from launcher.data.classes import number_classes
+from launcher.data.labels import VERDICTS
 from launcher.errors import Refusal
 from launcher.spec.schema import Spec
 
 _AUTO_SHARE, _AUTO_MOST = 0.05, 256
-_HELD_OUT_STREAM = 2**32
 
 
 class Caches(BaseModel, frozen=True):
@@ -46,6 +46,21 @@ class Examples(Sequence[Any]):
     def sizes(self, padded: bool = False) -> NDArray[np.int64]:
         return np.concatenate([cache.sizes(padded) for cache in self.caches])[self.chosen]
 
+    def keys(self) -> held_out.Keys:
+        return np.concatenate([cache.keys() for cache in self.caches])[self.chosen]
+
+    def starts_a_row(self) -> NDArray[np.bool_]:
+        rows = np.cumsum(np.concatenate([cache.starts_a_row() for cache in self.caches]))[self.chosen]
+        return np.diff(rows, prepend=0) > 0
+
+    def label_counts(self) -> Counter[str]:
+        counts = Counter[str]()
+        for cache, start in zip(self.caches, self.starts, strict=False):
+            own = self.chosen[(self.chosen >= start) & (self.chosen < start + len(cache))] - start
+            found = np.bincount(cache.labels()[own], minlength=len(cache.summary.labels))
+            counts.update(dict(zip(cache.summary.labels, found.tolist(), strict=True)))
+        return counts
+
     def fingerprint(self) -> str:
         digests = "".join(cache.summary.digest for cache in self.caches)
         return hashlib.sha256(digests.encode() + self.chosen.tobytes()).hexdigest()
@@ -55,18 +70,15 @@ class Examples(Sequence[Any]):
         return [int(count) for count in np.diff(np.searchsorted(self.chosen, self.starts))]
 
 
-def eval_count(size: str | float, total: int, held_out: bool) -> int:
+def _whole(caches: list[TokenCache]) -> Examples:
+    return Examples(caches, np.arange(sum(map(len, caches))))
+
+
+def eval_count(spec: Spec, total: int, is_held_out: bool) -> int:
+    size = spec.eval.size
     if size == "auto":
-        return min(int(total * _AUTO_SHARE), _AUTO_MOST) if held_out else total
-    return min(max(1, round(total * float(size))) if 0 < float(size) < 1 else int(size), total)
-
-
-def _whole_rows(pool: list[TokenCache], count: int, seed: int) -> NDArray[np.int64]:
-    """At least `count` examples. A dialogue's examples stay together, as each holds the answers of those before it."""
-    rows = np.cumsum(np.concatenate([cache.starts_a_row() for cache in pool])) - 1
-    order = permutation(int(rows[-1]) + 1, seed, _HELD_OUT_STREAM)
-    sizes = np.bincount(rows)[order]
-    return np.flatnonzero(np.isin(rows, order[np.cumsum(sizes) - sizes < count]))
+        return min(int(total * _AUTO_SHARE), _AUTO_MOST) if is_held_out else total
+    return min(max(1, spec.train.counting.rounded(total * size)) if 0 < size < 1 else int(size), total)
 
 
 def _is_plain_text(summary: Summary) -> bool:
@@ -75,42 +87,82 @@ def _is_plain_text(summary: Summary) -> bool:
 
 
 class Corpus:
+    """The examples to train on and to evaluate on, as the recipe divides them."""
+
     def __init__(self, caches: Caches, spec: Spec) -> None:
         self.sources = [TokenCache(Path(folder)) for folder in caches.train]
         pool = [TokenCache(Path(caches.eval))] if caches.eval else self.sources
-        available, total = sum(map(len, pool)), sum(map(len, self.sources))
-        count = eval_count(spec.eval.size, available, held_out=caches.eval is None)
-        chosen = _whole_rows(pool, count, spec.train.seed)
-        self.eval = Examples(pool, chosen)
-        self.train = Examples(self.sources, np.arange(total) if caches.eval else np.setdiff1d(np.arange(total), chosen))
-        if 0 in self.train.counts():
-            raise Refusal(
-                f"eval.size={spec.eval.size} holds out {len(chosen):,} of {total:,} examples, "
-                "and leaves a source with none.",
-                "Lower it, or set eval.size=0.",
-            )
         self.summaries = [cache.summary for cache in dict.fromkeys([*self.sources, *pool])]
+        self.has_keys = all(summary.has_keys for summary in self.summaries)
+        self.vocabulary = spec.model.embedding_rows(self.summaries[0].vocabulary)
+        self.left_out = Counter[str]()
+        """Examples of the sources that are neither trained nor held out, by the reason."""
+        self.train, self.eval = self._split(self._selected(spec), pool, spec)
         self.has_dialogues = not all(map(_is_plain_text, self.summaries))
-        self.classes, self.label_numbers = self._number_labels(spec)
+        self.classes, self.label_numbers = self._number_labels(pool, spec)
         weights = [source.weight for source in spec.data.entries if source.weight]
         self.mixture = list(zip(self.train.counts(), weights, strict=True)) if weights else []
 
-    def _number_labels(self, spec: Spec) -> tuple[tuple[str, ...], dict[str, int]]:
+    def _selected(self, spec: Spec) -> Examples:
+        everything = _whole(self.sources)
+        unwanted = {"shorter than data.min_length": everything.sizes() < spec.data.min_length}
+        if spec.data.deduplicate and self.has_keys:
+            unwanted["duplicates"] = held_out.are_duplicates(everything.starts_a_row(), everything.keys())
+        self.left_out.update({reason: int(marks.sum()) for reason, marks in unwanted.items() if marks.any()})
+        selected = Examples(self.sources, np.flatnonzero(~np.logical_or.reduce(list(unwanted.values()))))
+        if 0 in (counts := selected.counts()):
+            path = spec.data.entries[counts.index(0)].path
+            raise Refusal(f"the examples of {path} are all {' or '.join(self.left_out)}, so none is left to train on.")
+        return selected
+
+    def _split(self, everything: Examples, pool: list[TokenCache], spec: Spec) -> tuple[Examples, Examples]:
+        is_named, keeps_apart = pool is not self.sources, spec.eval.keep_apart and self.has_keys
+        candidates = _whole(pool) if is_named else everything
+        count = eval_count(spec, len(candidates), is_held_out=not is_named)
+        keys = everything.keys() if keeps_apart and not is_named else None
+        drawn = held_out.draw(candidates.starts_a_row(), keys, count, spec.train.seed)
+        evaluation = Examples(pool, candidates.chosen[drawn])
+        if not is_named:
+            train = Examples(self.sources, np.setdiff1d(everything.chosen, evaluation.chosen))
+            if 0 in train.counts():
+                raise Refusal(
+                    f"eval.size={spec.eval.size} holds out {len(evaluation):,} of {len(everything):,} examples, "
+                    "and leaves a source with none.",
+                    "Lower it, or set eval.size=0.",
+                )
+            return train, evaluation
+        if not keeps_apart:
+            return everything, evaluation
+        repeated = held_out.repeats_evaluation(everything.keys(), candidates.keys())
+        train = Examples(self.sources, everything.chosen[~repeated])
+        if repeated.any():
+            self.left_out["in the evaluation data by their prompt"] = int(repeated.sum())
+        if 0 in (counts := train.counts()):
+            raise Refusal(
+                f"every row of {spec.data.entries[counts.index(0)].path} is in the evaluation data too, so nothing of "
+                "it is left to train on.",
+                "Name other data with eval.path, or unset it to hold out a share: ~eval.path ~eval.split",
+                "To evaluate on rows that are trained, set eval.keep_apart=false.",
+            )
+        return train, evaluation
+
+    def _number_labels(self, pool: list[TokenCache], spec: Spec) -> tuple[tuple[str, ...], dict[str, int]]:
         objective = spec.chosen_objective
         if objective.labels != "class":
             return (), {name: index for index, name in enumerate(VERDICTS)}
-        trained = [label for cache in self.sources for label in cache.summary.labels]
-        classes, numbers = class_numbers(trained, objective.named_classes or self.summaries[0].named_classes)
-        if unknown := sorted({label for summary in self.summaries for label in summary.labels} - numbers.keys()):
-            raise Refusal(
-                f"the data has the labels {quoted(unknown)}, and the classes are {quoted(classes)}.",
-                "Mend those rows, or list every class in classify.labels.",
-            )
-        return classes, numbers
+        return number_classes(
+            _whole(self.sources).label_counts(),
+            _whole(pool).label_counts(),
+            objective.named_classes,
+            self.summaries[0].named_classes,
+        )
 
-    @property
-    def vocabulary(self) -> int:
-        return self.summaries[0].vocabulary
+    def class_counts(self) -> tuple[int, ...]:
+        """The training examples of each class."""
+        counts = [0] * len(self.classes)
+        for label, count in self.train.label_counts().items() if self.classes else ():
+            counts[self.label_numbers[label]] += count
+        return tuple(counts)
 
     def fingerprint(self) -> str:
         return self.train.fingerprint()

@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+from launcher.decoding import COMPRESSED
 from launcher.errors import Refusal
 from launcher.files import matching
 from launcher.units import listed
@@ -17,8 +18,13 @@ _SPLITS = ("train", "test", "validation", "valid", "val", "dev", "eval")
 _FILLERS = ("data", "dataset", "set", "split", "part", "shard", "of", "v")
 
 
+def _uncompressed(path: Path) -> Path:
+    name = Path(path.name.lower())
+    return Path(name.stem) if name.suffix in COMPRESSED else name
+
+
 def kind_of(path: Path) -> str | None:
-    return _KINDS.get(Path(path.name.lower().removesuffix(".gz")).suffix)
+    return _KINDS.get(_uncompressed(path).suffix)
 
 
 def find_files(name: str, split: str) -> tuple[list[Path], list[str]]:
@@ -38,9 +44,15 @@ def find_files(name: str, split: str) -> tuple[list[Path], list[str]]:
     return files, []
 
 
+def named_files(folder: Path, patterns: tuple[str, ...]) -> tuple[list[Path], list[str]]:
+    if not folder.is_dir():
+        raise Refusal(f"data.files names files inside a folder or a hub data set, and {folder} is neither.")
+    return [file for pattern in patterns for file in find_files(str(folder / pattern), "train")[0]], []
+
+
 def _words(file: Path) -> list[list[str]]:
     """Of each folder's name, and of the file's."""
-    names = [*file.parent.parts, Path(file.name.lower().removesuffix(".gz")).stem]
+    names = [*file.parent.parts, _uncompressed(file).stem]
     words = (re.findall(r"[^\W\d_]+", re.sub(r"-of-\d+.*", "", name.lower())) for name in names)
     return [[word for word in each if word not in _FILLERS] for each in words]
 

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import product
-from typing import Any
+from typing import Any, Literal
 
 from launcher.data.dialogue import Call, Message
 from launcher.data.template import Chat, Rejected, Template
@@ -18,6 +18,8 @@ QUESTION, ANSWER, SYSTEM = Message("user", ASKED), Message("assistant", ANSWERED
 _CALL = Message("assistant", "", calls=(Call(NAME, {KEY: VALUE}),))
 _PARAMETERS = {"type": "object", "properties": {KEY: {"type": "string", "description": "b"}}, "required": [KEY]}
 _TOOLS = [{"type": "function", "function": {"name": NAME, "description": "a", "parameters": _PARAMETERS}}]
+NoContent = Literal["empty", "absent", "null"]
+_NO_CONTENT: tuple[NoContent, ...] = ("empty", "absent", "null")
 _REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning", "thought")
 
 
@@ -31,7 +33,10 @@ class Form:
     flat_calls: bool = False
     """With no `function` around a call's name and arguments, nor around a tool's schema."""
     call_ids: bool = False
-    null_content: bool = False
+    no_content: NoContent = "empty"
+    """The content of a turn that only calls."""
+    calls_alone: bool = False
+    """Whether it writes calls only in a turn with no text."""
     tool_role: str = "tool"
 
     def write(self, messages: list[Message]) -> Chat:
@@ -61,9 +66,17 @@ class Form:
             written[self.reasoning] = message.reasoning
         if message.calls:
             written["tool_calls"] = [self._call(call, index * 100 + at) for at, call in enumerate(message.calls)]
-            if self.null_content and not words:
-                written["content"] = None
+            if self.calls_alone or not words:
+                self._without_content(written, had_words=bool(words))
         return written
+
+    def _without_content(self, written: dict[str, Any], had_words: bool) -> None:
+        if self.no_content == "absent":
+            del written["content"]
+        elif self.no_content == "null":
+            written["content"] = None
+        elif had_words:
+            written["content"] = ""
 
     def _call(self, call: Call | dict[str, Any], number: int) -> dict[str, Any]:
         if isinstance(call, dict):
@@ -140,9 +153,10 @@ class Dialect:
         def shows_result(form: Form) -> bool:
             return _shows(self.sample(form, [*self.opening, QUESTION, _CALL, Message("tool", RESULT)], True), RESULT)
 
+        either = False, True
         forms = [
-            replace(self._plain, flat_calls=flat, null_content=null, call_ids=ids, arguments_as_text=as_text)
-            for flat, null, ids, as_text in product((False, True), repeat=4)
+            replace(self._plain, flat_calls=flat, no_content=content, call_ids=ids, arguments_as_text=as_text)
+            for flat, content, ids, as_text in product(either, _NO_CONTENT, either, either)
         ]
         with_results = (
             each
@@ -150,7 +164,11 @@ class Dialect:
             for role in ("tool", "ipython", "observation", "function")
             for each in self._with_parts(replace(form, tool_role=role), "tool")
         )
-        return self._first(with_results, shows_result) or self._first(forms, shows_call)
+        form = self._first(with_results, shows_result) or self._first(forms, shows_call)
+        if form is None:
+            return None
+        beside_text = self.sample(form, [*self.opening, QUESTION, replace(_CALL, content=ANSWERED)])
+        return replace(form, calls_alone=not _shows(beside_text.rpartition(ASKED)[2], NAME, KEY, VALUE))
 
     @property
     def has_calls(self) -> bool:

@@ -53,6 +53,14 @@ class Document:
 
 
 @dataclass(frozen=True)
+class Continuation:
+    """A text that is trained from some point on, as it stands and with no chat template."""
+
+    prompt: str
+    response: str
+
+
+@dataclass(frozen=True)
 class Tokenised:
     ids: NDArray[np.int64]
     trained: NDArray[np.bool_]

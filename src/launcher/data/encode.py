@@ -2,60 +2,29 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from launcher.data import too_long
 from launcher.data.chat import Laid, Templated, Untemplated
-from launcher.data.dialogue import Call, Dialogue, Document, Message, Tokenised
+from launcher.data.dialogue import Call, Continuation, Dialogue, Document, Message, Tokenised
 from launcher.data.fields import is_empty
+from launcher.data.held_out import key_of, prompt_key, text_key
 from launcher.data.reading import Reader
 from launcher.data.rows import Dropped, Row
 from launcher.data.special_tokens import SpecialTokens, in_strings, unmarked
 from launcher.data.tally import Notice, Remarks, Tally
 from launcher.data.tokenise import Tokeniser, Turn
-from launcher.data.tokenised import IGNORED
+from launcher.data.tokens import EncodedRow, Example, Labelled, Tokens
+from launcher.data.too_long import Uncut
+from launcher.data.windows import Windows
 from launcher.errors import Refusal
 from launcher.models.scores import appended_tokens, pad_token
+from launcher.models.tokenizer import ALPACA_INPUT, adds_bos
 from launcher.spec.schema import Spec
 
 _BATCH_CHARACTERS = 2**18
-
-
-class Tokens(NamedTuple):
-    ids: NDArray[np.int32]
-    trained: NDArray[np.bool_]
-
-    def labels(self) -> NDArray[np.int64]:
-        return np.where(self.trained, self.ids, IGNORED).astype(np.int64)
-
-    @property
-    def response_start(self) -> int:
-        """Where the last run of trained tokens begins."""
-        return int(np.flatnonzero(self.trained[1:] & ~self.trained[:-1])[-1]) + 1
-
-
-class Labelled(tuple[Tokens, ...]):
-    """An example with its row's label."""
-
-    label: str
-
-    @classmethod
-    def of(cls, example: "Example", label: str) -> "Labelled":
-        (labelled := cls(example)).label = label
-        return labelled
-
-
-Example = tuple[Tokens, ...]
-"""One sequence, or the chosen and the rejected."""
-
-
-class _Sequence(NamedTuple):
-    """Before any cut."""
-
-    tokens: Tokens
-    response_ends: list[int]
 
 
 @dataclass
@@ -69,6 +38,9 @@ class _Read:
     label: str | None = None
     sides: list[Laid] = field(default_factory=list)
     """The dialogue, or the chosen and the rejected."""
+    templated: bool = False
+    """Whether a chat template laid the sides out."""
+    prompt_key: int | None = None
 
     def size(self) -> int:
         turns = [turn for side in self.sides for example in side.examples for turn in example]
@@ -83,23 +55,35 @@ class Encoder:
         self.templated = bool(tokenizer.chat_template)
         self.chat: Templated | Untemplated = Untemplated(tokenizer.eos_token)
         if self.templated:
-            self.chat = Templated(tokenizer, spec.model.template_args, stops or [tokenizer.eos_token])
+            self.chat = Templated(
+                tokenizer, spec.model.template_args, stops or [tokenizer.eos_token], spec.data.train_after_end
+            )
         self.special = SpecialTokens(tokenizer, self.chat.framing)
-        self.tokeniser = Tokeniser(tokenizer, self.special)
+        self.tokeniser = Tokeniser(tokenizer, self.special, spec.data.tokenise_apart)
         self.bos: int | None = tokenizer.bos_token_id
         self.eos: int = tokenizer.eos_token_id
-        self.adds_bos = self.bos is not None and tokenizer("a")["input_ids"][0] == self.bos
+        self.eos_text: str = tokenizer.eos_token
+        self.adds_bos = adds_bos(tokenizer)
         # Some tokenizers name another special token as the unknown one, and never need it.
         is_needed = tokenizer.unk_token_id in self.tokeniser.text("\U00010400\u0f00")
         self.unknown: int | None = tokenizer.unk_token_id if is_needed else None
         self.tally = Tally()
-        self._unfinished: list[int] = []
+        self.windows = Windows(spec.data, self.eos, lambda ids: self._with_one_bos(ids, templated=False))
         self.scores, self.pad = spec.chosen_objective.scores, pad_token(tokenizer)
         self.appended = appended_tokens(tokenizer) if self.scores else []
         self.closing = self._after_last_answer(tokenizer, spec) if self.scores and self.templated else []
 
+    @property
+    def context_separator(self) -> str:
+        """What stands between a row's prompt and its input. Alpaca's layout has a heading for that."""
+        if isinstance(self.chat, Templated) and ALPACA_INPUT.strip() in str(self.chat.template.tokenizer.chat_template):
+            return ALPACA_INPUT
+        return "\n" if self.data.context_on_next_line else "\n\n"
+
     def _after_last_answer(self, tokenizer: Any, spec: Spec) -> list[int]:
         """What the template writes after the end token. A score is asked for on the finished dialogue."""
+        if spec.data.train_after_end:  # the response has it already
+            return []
         turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "!"}]
         ids = self.tokeniser.text(tokenizer.apply_chat_template(turns, tokenize=False, **spec.model.template_args))
         last = max((at for at, token in enumerate(ids) if token in self.added_tokens), default=len(ids))
@@ -107,9 +91,9 @@ class Encoder:
 
     def _scored(self, ids: Any, read: _Read) -> Tokens:
         """Only the token that transformers takes the score from is marked: the last that is not padding."""
-        limit, ids = self.data.max_length, [*ids, *self.closing] if read.sides else list(ids)
+        limit, ids = self.data.max_length, [*ids, *self.closing] if read.templated else list(ids)
         # A template's text is tokenised with no additions. To any other, the tokenizer appends its own, even if cut.
-        is_plain = read.document or (read.sides and not self.templated)
+        is_plain = read.document or (read.sides and not read.templated)
         if is_plain and self.appended and (read.document or ids[-len(self.appended) :] != self.appended):
             ids = ids[: limit - len(self.appended)] + self.appended
         ids = np.array(ids[:limit], dtype=np.int32)
@@ -129,7 +113,7 @@ class Encoder:
         needed = self.adds_bos and not templated and ids[:1] != [self.bos]
         return [self.bos, *ids] if needed and self.bos is not None else ids
 
-    def encode(self, rows: Iterable[Row], reader: Reader) -> Iterator[list[Example]]:
+    def encode(self, rows: Iterable[Row], reader: Reader) -> Iterator[EncodedRow]:
         """The examples of each dialogue together, and each window of a text by itself."""
         batch, size = list[_Read](), 0
         for row in rows:
@@ -143,6 +127,7 @@ class Encoder:
                 yield from self._encode_batch(batch)
                 batch, size = [], 0
         yield from self._encode_batch(batch)
+        yield from (EncodedRow([window]) for window in self.windows.rest())
 
     def _read(self, row: Row, reader: Reader) -> _Read:
         read = _Read(row.where, Remarks())
@@ -150,9 +135,14 @@ class Encoder:
         for content in reader.read(row, read.remarks):
             if isinstance(content, Document):
                 read.document = replace(content, text=self._spelled(content.text, read.remarks, wrapped=False))
+                read.prompt_key = text_key(content.text) if self.scores else None
             elif isinstance(content, Tokenised):
-                read.given = content
+                read.given, read.prompt_key = content, _key_of_given_prompt(content)
+            elif isinstance(content, Continuation):
+                read.sides.append(self._continued(content, read.remarks))
+                read.prompt_key = text_key(content.prompt)
             else:
+                read.templated, read.prompt_key = self.templated, prompt_key(content.messages)
                 try:
                     read.sides.append(self._lay_out(content, read.remarks))
                 except Refusal as refusal:
@@ -160,6 +150,10 @@ class Encoder:
         if len(read.sides) == 2 and any(len(side.examples) > 1 for side in read.sides):
             raise Dropped("a response of several turns, which the template cannot write as one sequence")
         return read
+
+    def _continued(self, text: Continuation, remarks: Remarks) -> Laid:
+        prompt, response = (self._spelled(part, remarks, wrapped=False) for part in (text.prompt, text.response))
+        return Laid([[Turn(prompt, response.removesuffix(self.eos_text) + self.eos_text, self.eos_text)]])
 
     def _spelled(self, text: str, remarks: Remarks, wrapped: bool) -> str:
         """With special tokens' names marked where they are to stay text. `wrapped` is for a template's prompt."""
@@ -205,20 +199,20 @@ class Encoder:
     def _is_past_limit(self, prompt: str) -> bool:
         return len(self.tokeniser.text(prompt)) > self.data.max_length
 
-    def _encode_batch(self, batch: list[_Read]) -> Iterator[list[Example]]:
+    def _encode_batch(self, batch: list[_Read]) -> Iterator[EncodedRow]:
         documents = iter(self.tokeniser.texts([read.document.text for read in batch if read.document]))
         turns = self.tokeniser.turns([example for read in batch for side in read.sides for example in side.examples])
         for read in batch:
             if read.document and not self.scores:
                 ids = next(documents)
                 self._keep(read, [ids])
-                yield from ([window] for window in self._windows(ids, read.document.continues))
+                yield from (EncodedRow([window]) for window in self.windows.of(ids, read.document.continues))
                 continue
-            sides = [[self._joined(next(turns)) for _ in side.examples] for side in read.sides]
+            sides = [[self._joined(next(turns), read.templated) for _ in side.examples] for side in read.sides]
             if read.document:
                 ids = self._with_one_bos(next(documents), templated=False)
-                sides = [[_Sequence(Tokens(np.array(ids, np.int32), np.ones(len(ids), np.bool_)), [len(ids)])]]
-            whole: list[tuple[_Sequence, ...]] = list(zip(*sides, strict=True)) if sides else [(self._given(read),)]
+                sides = [[Uncut(Tokens(np.array(ids, np.int32), np.ones(len(ids), np.bool_)), [0], [len(ids)])]]
+            whole: list[tuple[Uncut, ...]] = list(zip(*sides, strict=True)) if sides else [(self._given(read),)]
             try:
                 examples = self._within_limit(whole, read)
             except Dropped as reason:
@@ -227,26 +221,30 @@ class Encoder:
             self._keep(read, [sequence.ids for example in examples for sequence in example])
             if self.scores:
                 examples = [tuple(self._scored(each.ids, read) for each in example) for example in examples]
-            yield examples if read.label is None else [Labelled.of(example, read.label) for example in examples]
+            if read.label is not None:
+                examples = [Labelled.of(example, read.label) for example in examples]
+            yield EncodedRow(examples, read.prompt_key)
 
     def _keep(self, read: _Read, sequences: list[Any]) -> None:
         if self.unknown is not None and any(self.unknown in ids for ids in sequences):
             read.remarks.notices.add(Notice.UNKNOWN_TOKEN)
         self.tally.keep(read.remarks, read.where)
 
-    def _joined(self, turns: list[tuple[list[int], list[int]]]) -> _Sequence:
+    def _joined(self, turns: list[tuple[list[int], list[int]]], templated: bool) -> Uncut:
         ids, spans = list[int](), []
         for context, target in turns:
-            ids += context if ids else self._with_one_bos(context, self.templated)
+            ids += context if ids else self._with_one_bos(context, templated)
             spans.append((len(ids), len(ids) + len(target)))
             ids += target
         trained = np.full(len(ids), self.data.train_on == "all")
         for start, end in spans:
             trained[start:end] = True
         trained[:1] = False  # nothing comes before it to predict it from
-        return _Sequence(Tokens(np.array(ids, dtype=np.int32), trained), [end for _, end in spans])
+        return Uncut(
+            Tokens(np.array(ids, dtype=np.int32), trained), [start for start, _ in spans], [end for _, end in spans]
+        )
 
-    def _given(self, read: _Read) -> _Sequence:
+    def _given(self, read: _Read) -> Uncut:
         assert read.given
         ids, trained = read.given.ids, read.given.trained & (np.arange(len(read.given.ids)) > 0)
         if (outside := ids[(ids < 0) | (ids >= self.vocabulary)]).size:
@@ -255,9 +253,10 @@ class Encoder:
                 "The rows were made with another tokenizer. Tokenise them with this model's, or give the text.",
             )
         ends = np.flatnonzero(trained & ~np.append(trained[1:], False)) + 1
-        return _Sequence(Tokens(ids.astype(np.int32), trained), ends.tolist())
+        starts = np.flatnonzero(trained & ~np.insert(trained[:-1], 0, False))
+        return Uncut(Tokens(ids.astype(np.int32), trained), starts.tolist(), ends.tolist())
 
-    def _within_limit(self, whole: list[tuple[_Sequence, ...]], read: _Read) -> list[Example]:
+    def _within_limit(self, whole: list[tuple[Uncut, ...]], read: _Read) -> list[Example]:
         limit, tally = self.data.max_length, self.tally
         if not all(sequence.response_ends for example in whole for sequence in example):
             raise Dropped("no token to train")
@@ -276,26 +275,32 @@ class Encoder:
             )
         if self.data.too_long == "drop":
             tally.responses_cut += len(ends) + skipped
-            raise Dropped("more tokens than data.max_length")
+            raise Dropped(too_long.TOO_LONG)
         tally.responses_cut += sum(end > limit for end in ends) + skipped
-        cut = [tuple(Tokens(ids[:limit], trained[:limit]) for (ids, trained), _ in example) for example in whole]
-        if not (kept := [example for example in cut if all(sequence.trained.any() for sequence in example)]):
-            raise Dropped("no response within data.max_length")
+        kept = [example for example in (self._shorter(example, read) for example in whole) if example]
+        if not kept:
+            raise Dropped(too_long.TOO_LONG)
+        if not (kept := [example for example in kept if all(sequence.trained.any() for sequence in example)]):
+            raise Dropped(too_long.NO_RESPONSE)
+        if len(kept[0]) == 2 and np.array_equal(kept[0][0].ids, kept[0][1].ids):
+            raise Dropped(too_long.EQUAL_ONCE_CUT)
         tally.truncated += 1
         return kept
 
-    def _windows(self, ids: list[int], continues: bool) -> Iterator[Example]:
-        """Windows overlap by one token, so that each token of a document is a target exactly once."""
-        ids = self._unfinished + ids if self._unfinished else self._with_one_bos(ids, templated=False)
-        if not continues and ids[-1:] != [self.eos]:
-            ids.append(self.eos)
-        self._unfinished = []
-        for start in range(0, len(ids), self.data.max_length - 1):
-            window = ids[start : start + self.data.max_length]
-            if continues and len(window) < self.data.max_length:
-                self._unfinished = window
-            elif len(window) > 1:
-                yield (Tokens(np.array(window, dtype=np.int32), np.arange(len(window)) > 0),)
+    def _shorter(self, example: tuple[Uncut, ...], read: _Read) -> Example | None:
+        limit, choice = self.data.max_length, self.data.too_long
+        if choice == "shorten":
+            return too_long.shortened(example, limit, from_last=self.data.train_on == "last")
+        # A score or a plain text has no answer whose end a cut would take.
+        is_plain_text = read.given is not None and read.given.trained[1:].all()
+        if choice == "cut" or self.scores or is_plain_text:
+            return too_long.cut(example, limit)
+        return too_long.whole_responses(example, limit)
+
+
+def _key_of_given_prompt(given: Tokenised) -> int | None:
+    start = int(np.argmax(given.trained))
+    return key_of(given.ids[:start].tobytes()) if start > 1 else None
 
 
 def _prompt_of(laid: Laid) -> str:

@@ -3,13 +3,18 @@
 from collections.abc import Iterator
 from typing import Any
 
+from launcher.data import held_out, too_long
+from launcher.data.classes import merged_spellings
 from launcher.data.corpus import Caches, Corpus
+from launcher.data.notices import TOO_LONG
 from launcher.data.order import Order
 from launcher.data.prepare import Progress, prepare
 from launcher.data.schema import DataFacts
 from launcher.errors import Refusal
 from launcher.spec.schema import Spec
-from launcher.units import counted
+from launcher.units import counted, listed
+
+_FEW_ROWS, _MOST_LOST = 10, 0.25
 
 
 def prepare_data(spec: Spec, tokenizer: Any, progress: Progress | None = None) -> tuple[DataFacts, Corpus]:
@@ -24,6 +29,8 @@ def describe(caches: Caches, spec: Spec) -> tuple[DataFacts, Corpus]:
             f"{key} needs an evaluation loss, and no example is held out.",
             "Set eval.size or eval.path.",
         )
+    if spec.data.too_long == "auto":
+        _refuse_many_too_long(corpus, spec)
     notes = []
     for summary in corpus.summaries:
         told = [f"{counted(summary.rows, 'row')} of {summary.layout}"]
@@ -43,11 +50,44 @@ def describe(caches: Caches, spec: Spec) -> tuple[DataFacts, Corpus]:
         steps=Order(sizes, spec.train, corpus.mixture).total_steps,
         vocabulary=corpus.vocabulary,
         classes=corpus.classes,
+        class_counts=corpus.class_counts(),
         has_dialogues=corpus.has_dialogues,
         notes=tuple(notes),
-        notices=tuple(dict.fromkeys(_notices(corpus))),
+        notices=tuple(dict.fromkeys([*_notices(corpus), *_split_notices(corpus, spec), *_class_notices(corpus)])),
     )
     return facts, corpus
+
+
+def _refuse_many_too_long(corpus: Corpus, spec: Spec) -> None:
+    """Leaving out a few long rows loses little. Past that, what is left is no longer the data that was given."""
+    for source, cache in zip(spec.data.entries, corpus.sources, strict=False):
+        summary = cache.summary
+        if (lost := summary.dropped.get(too_long.TOO_LONG, 0)) > max(_FEW_ROWS, _MOST_LOST * summary.rows):
+            raise Refusal(
+                f"{lost:,} of the {summary.rows:,} rows of {source.path} have no whole response within "
+                f"data.max_length={spec.data.max_length}, which is too many to leave out.",
+                *(notice.partition(". ")[2] for notice in summary.notices if notice.startswith(TOO_LONG)),
+                "Or choose: data.too_long=drop leaves them out, and data.too_long=cut trains responses with no end.",
+            )
+
+
+def _split_notices(corpus: Corpus, spec: Spec) -> Iterator[str]:
+    for reason, count in corpus.left_out.items():
+        yield f"Left out of training, as they are {reason}: {counted(count, 'example')}."
+    if corpus.has_keys and (shared := held_out.overlap(corpus.train.keys(), corpus.eval.keys())):
+        why = "too many rows share it to keep them apart" if spec.eval.keep_apart else "eval.keep_apart is false"
+        yield (
+            f"Overlap: {shared:,} of {counted(len(corpus.eval), 'evaluation example')} have a prompt that is trained "
+            f"on too, as {why}. The evaluation may flatter the model."
+        )
+
+
+def _class_notices(corpus: Corpus) -> Iterator[str]:
+    if corpus.classes and (merged := merged_spellings(corpus.label_numbers)):
+        yield (
+            f"Spellings that count as one class: {listed(' = '.join(map(repr, each)) for each in merged)}. "
+            "To keep them apart, list them in classify.labels."
+        )
 
 
 def _notices(corpus: Corpus) -> Iterator[str]:

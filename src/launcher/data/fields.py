@@ -5,11 +5,12 @@ import json
 import math
 import re
 from collections.abc import Collection, Iterable, Sequence
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
 from launcher.data.json_rows import Number
-from launcher.data.rows import LARGEST_ROW, Row, too_large
+from launcher.data.rows import CONTINUES, LARGEST_ROW, Row, too_large
 from launcher.errors import Refusal
 
 MISSING = object()
@@ -38,6 +39,14 @@ def outermost(names: Collection[str], field: str) -> str:
     if field in names:
         return field
     return next((name for name in names if normal(name) in (normal(field), normal(field.partition(".")[0]))), field)
+
+
+def only(row: Row, names: Sequence[str]) -> Row:
+    wanted = {CONTINUES, *(outermost(row.fields, name) for name in names)}
+    fields = {name: value for name, value in row.fields.items() if name in wanted}
+    if not fields:
+        raise Refusal(f"{row.where}: only_fields has {quoted(names)}, and this row has {quoted(row.fields)}.")
+    return replace(row, fields=fields)
 
 
 def lookup(fields: dict[str, Any], field: str) -> Any:

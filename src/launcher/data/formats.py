@@ -59,11 +59,15 @@ def _with_optional(name: str, required: dict[str, str], names: list[str], source
         usual = _BESIDE_A_DIALOGUE | {"completion": (*_RESPONSES, "chosen"), "unpreferred": ("rejected",)}
     elif "text" not in required:
         usual = _BESIDE_A_DIALOGUE | ({} if source.prompt_field or "prompt" not in required else _BESIDE_A_PROMPT)
-        usual |= {} if "rejected" in required else _BESIDE_A_RESPONSE
+        usual |= {"context": (source.context_field,)} if source.context_field else {}
+        if "rejected" not in required:
+            usual |= {"reasoning": (source.reasoning_field,)} if source.reasoning_field else _BESIDE_A_RESPONSE
         usual |= {"unpreferred": (source.rejected_field or "rejected",)} if name == "chosen responses" else {}
     taken = {outermost(names, each) for each in required.values()}
     free = [each for each in names if each not in taken]
-    return Format(name, required, _first(**{part: pick(free, None, each) for part, each in usual.items()}))
+    return Format(
+        name, required, _first(**{part: pick(free, None, tuple(map(normal, each))) for part, each in usual.items()})
+    )
 
 
 def match(names: Iterable[str], source: Source, pairs: bool) -> Format | None:

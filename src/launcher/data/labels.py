@@ -1,5 +1,6 @@
 """Rows with a label: true or false for a response, or the class of a text."""
 
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
@@ -11,7 +12,13 @@ from launcher.spec.schema import Source
 VERDICTS = ("false", "true")
 _FIELDS = {"verdict": ("label", "kto_tag"), "class": ("label", "class", "category")}
 _SPELLINGS = {"false": "false", "0": "false", "no": "false", "true": "true", "1": "true", "yes": "true"}
-_MOST_CLASSES = 10_000
+_PLACEHOLDERS = ("n/a", "#n/a", "<na>", "nan", "null")
+"""What spreadsheets and pandas write in place of a value. `None` and `NA` are too often real classes."""
+
+
+def placeholder_classes(named: Iterable[str]) -> tuple[str, ...]:
+    """Those that are classes after all, since the recipe lists them."""
+    return tuple(sorted({name.lower() for name in named} & set(_PLACEHOLDERS)))
 
 
 @dataclass(frozen=True)
@@ -20,6 +27,7 @@ class Labels:
     kind: str
     named: dict[str, Sequence[str]]
     """The names of a data set's numbered classes, by field."""
+    placeholder_classes: tuple[str, ...] = ()
 
     def field(self, names: Iterable[str]) -> str | None:
         return next(iter(pick(names, self.source.label_field, _FIELDS[self.kind])), None)
@@ -41,8 +49,10 @@ class Labels:
         if isinstance(value, list | dict):
             raise Refusal(f"{row.where}: {field!r} holds several values, and a row has one label.")
         label = str(value).lower() if isinstance(value, bool) else str(value).strip()
-        if label.endswith(".0") and label[:-2].lstrip("-").isdigit():  # as pandas saves a column of numbers with gaps
-            label = label[:-2]
+        if whole := re.fullmatch(r"(-?\d+)\.0+", label):  # as pandas saves a column of numbers with gaps
+            label = whole[1]
+        if label.lower() in _PLACEHOLDERS and label.lower() not in self.placeholder_classes:
+            raise Dropped(f"no label but {label!r}" if self.kind == "class" else "no label")
         if self.kind == "verdict":
             if label.lower() not in _SPELLINGS:
                 raise Refusal(f"{row.where}: {field!r} must be true or false, and is {label[:40]!r}.")
@@ -52,19 +62,3 @@ class Labels:
                 raise Dropped("no label")
             label = self.named[field][int(label)]
         return self.without(row), label
-
-
-def class_numbers(found: Iterable[str], named: Sequence[str]) -> tuple[tuple[str, ...], dict[str, int]]:
-    """The classes in order, and the number of each label that was found."""
-    found = set(found)
-    are_numbers = all(each.lstrip("-").isdecimal() for each in found)
-    names = tuple(named) or tuple(sorted(found, key=int) if are_numbers else sorted(found))
-    if not 2 <= len(names) <= _MOST_CLASSES or len(set(names)) < len(names):
-        raise Refusal(
-            f"classification needs 2 to {_MOST_CLASSES:,} different classes, and has {len(names):,}: {quoted(names)}.",
-            "Check data.label_field, or list them in classify.labels.",
-        )
-    numbers = {name: index for index, name in enumerate(names)}
-    if are_numbers and not found <= numbers.keys():
-        numbers = {str(index): index for index in range(len(names))}
-    return names, numbers

@@ -151,7 +151,8 @@ class MessageReader:
         return float(not weight) if normal(name) == "masked" else weight
 
     def _answer(self, parts: _Parts, extras: dict[str, Any], trained: bool, is_call: bool) -> Message:
-        thoughts = [text(extras.pop(name), self.row, name) for name in _REASONINGS if name in extras]
+        names = [self.source.reasoning_field] if self.source.reasoning_field else _REASONINGS
+        thoughts = [text(extras.pop(name), self.row, name) for name in names if name in extras]
         reasoning = "\n\n".join(dict.fromkeys(each for each in (*thoughts, parts.reasoning) if each.strip()))
         calls = parts.calls
         for name in _CALLS:

@@ -7,16 +7,24 @@ from collections.abc import Iterator
 from launcher.data.chat import Templated, Untemplated
 from launcher.data.formats import Format
 from launcher.data.tally import Notice, Tally
+from launcher.data.transcripts import NOTHING_SHARED
 from launcher.errors import Refusal
-from launcher.spec.schema import Data, Source
+from launcher.spec.schema import Data, Source, Spec
 from launcher.units import counted, listed
 
-_MANY = 0.02
-"""The share of rows or responses from which cuts get a warning."""
 _MOST = 0.95
+TOO_LONG = "Too long: "
+_FATES = {
+    "auto": "are left out, since a response without its end would teach the model never to stop",
+    "drop": "are dropped",
+    "cut": "lose their end or more, which teaches the model not to stop",
+    "shorten": "lose their own end or their prompt's",
+}
 
 
-def notices(tally: Tally, source: Source, data: Data, chat: Templated | Untemplated) -> Iterator[str]:
+def notices(tally: Tally, source: Source, spec: Spec, chat: Templated | Untemplated) -> Iterator[str]:
+    data = spec.data
+
     def first(what: Notice | str) -> str:
         """Without the source's own name, as a copy of it shares the cache."""
         return re.sub(r"^[/, ]+", "", tally.first_seen[what].removeprefix(source.path or ""))
@@ -41,11 +49,13 @@ def notices(tally: Tally, source: Source, data: Data, chat: Templated | Untempla
     if isinstance(chat, Templated) and tally.lengths and (end := chat.endings.unheeded):
         yield f"The template ends an answer with {end}, at which generation does not stop. Set model.eos_token to it."
     over = sum(count for length, count in tally.lengths.items() if length > data.max_length)
-    if over and max(over / tally.lengths.total(), tally.responses_cut / tally.responses) >= _MANY:
-        fate = "are dropped" if data.too_long == "drop" else "lose their end or more"
+    if over:
+        fate = f"{tally.responses_cut:,} of {counted(tally.responses, 'response')} {_FATES[data.too_long]}"
+        if spec.chosen_objective.scores and data.too_long in ("auto", "cut"):
+            fate = "they are scored by their start"
         yield (
-            f"Too long: {over:,} of {counted(tally.lengths.total(), 'row')} pass {data.max_length:,} tokens, so "
-            f"{tally.responses_cut:,} of {counted(tally.responses, 'response')} {fate}. {_length_to_keep(tally, data)}"
+            f"{TOO_LONG}{over:,} of {counted(tally.lengths.total(), 'row')} pass {data.max_length:,} tokens, "
+            f"so {fate}. {_length_to_keep(tally, data)}"
         )
 
 
@@ -55,6 +65,10 @@ def _by_rows(counts: Counter[str]) -> str:
 
 
 def _way_out(reason: str) -> str:
+    if reason.startswith("no label but"):
+        return " If that is a class, list the classes in classify.labels."
+    if reason == NOTHING_SHARED:
+        return " If another field holds it, set data.prompt_field."
     field = re.search(r"in '(.+)', where only text|a false (.+), which", reason)
     return f" To train them all the same, set data.ignore_fields={field[1] or field[2]}." if field else ""
 

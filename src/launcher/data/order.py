@@ -37,6 +37,8 @@ class Order:
     def total_steps(self) -> int:
         if self.train.steps:
             return self.train.steps
+        if self.train.global_batch_size and self.train.counting.counts_steps_by_examples:
+            return math.ceil(len(self.sizes) * (self.train.epochs or 1) / self.train.global_batch_size)
         whole, part = divmod(self.train.epochs or 1, 1)
         if not self.train.global_batch_size and whole > max(_FEW_EPOCHS, _MOST_DRAWN / max(len(self.sizes), 1000)):
             raise Refusal(

@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass, replace
 from typing import Any
 
-from launcher.data.dialogue import Dialogue, Document, Message, Tokenised
+from launcher.data.dialogue import Continuation, Dialogue, Document, Message, Tokenised
 from launcher.data.fields import (
     MISSING,
     is_empty,
@@ -28,14 +28,15 @@ from launcher.data.messages import (
     is_part,
     without_ignored,
 )
-from launcher.data.repeats import joined
+from launcher.data.repeats import joined, without_prompt
 from launcher.data.rows import CONTINUES, LARGEST_ROW, Dropped, Row, too_large
 from launcher.data.tally import Notice, Remarks
 from launcher.data.tokenised import read_tokens
+from launcher.data.transcripts import NOTHING_SHARED, split_texts, split_turns, turns_of
 from launcher.errors import Refusal
 from launcher.spec.schema import Source
 
-Content = list[Document] | list[Tokenised] | list[Dialogue]
+Content = list[Document] | list[Tokenised] | list[Dialogue] | list[Continuation]
 """One of them, or the chosen and the rejected dialogue."""
 
 _SPELLED_MESSAGES = re.compile(
@@ -45,9 +46,11 @@ _MOST_SHAPES = 1000
 
 
 class Reader:
-    def __init__(self, first: Format, source: Source, pairs: bool, train_on: str, labels: Labels | None = None) -> None:
+    def __init__(
+        self, first: Format, source: Source, pairs: bool, train_on: str, context_separator: str, labels: Labels | None
+    ) -> None:
         self.first, self.source, self.pairs, self.train_on = first, source, pairs, train_on
-        self.labels = labels
+        self.context_separator, self.labels = context_separator, labels
         self._shapes: dict[tuple[str, ...], tuple[Format, list[str]]] = {}
 
     def split_label(self, row: Row) -> tuple[Row, str | None]:
@@ -63,7 +66,8 @@ class Reader:
             self._shapes[names] = row_format, row_format.unused(names)
         row_format, unused = self._shapes[names]
         remarks.unused_fields.update(name for name in unused if not is_empty(row.fields[name]))
-        return _RowReader(row, row_format, row_format.fields, self.source, remarks, self.train_on).read(unused)
+        settings = self.source, remarks, self.train_on, self.context_separator
+        return _RowReader(row, row_format, row_format.fields, *settings).read(unused)
 
 
 @dataclass
@@ -74,6 +78,7 @@ class _RowReader:
     source: Source
     remarks: Remarks
     train_on: str
+    context_separator: str
 
     def read(self, unused: list[str]) -> Content:
         if "text" in self.fields:
@@ -95,12 +100,27 @@ class _RowReader:
         if "messages" in self.fields:
             return [self._chat()]
         prompt = self._prompt()
+        if not prompt and isinstance(structure(self._value("chosen" if "chosen" in self.fields else "response")), str):
+            return self._from_whole_texts()
         if "rejected" not in self.fields:
             return [self._answered(prompt, "response", whole=True)]
         chosen, rejected = (self._answered(prompt, part, whole=False) for part in ("chosen", "rejected"))
         if chosen == rejected:
             raise Dropped("chosen equals rejected")
         return [chosen, rejected]
+
+    def _from_whole_texts(self) -> Content:
+        is_pair = "rejected" in self.fields
+        chosen, rejected = map(self._text, ("chosen", "rejected") if is_pair else ("response", "unpreferred"))
+        chosen_turns, rejected_turns = turns_of(chosen), turns_of(rejected)
+        if chosen_turns and not is_pair:
+            return [self._dialogue(chosen_turns)]
+        if chosen_turns and rejected_turns:
+            return [self._dialogue(side) for side in split_turns(chosen_turns, rejected_turns)]
+        if not (chosen.strip() and rejected.strip()):
+            raise Dropped("blank response" if is_pair else NOTHING_SHARED)
+        self.remarks.notices.add(Notice.SHARED_START)
+        return split_texts(chosen, rejected)[: 1 + is_pair]
 
     def _leave_unused(self, part: str) -> None:
         self.remarks.unused_fields.add(outermost(self.row.fields, self.fields[part]))
@@ -139,7 +159,8 @@ class _RowReader:
         messages = self._messages("prompt", "user")
         if (context := self._text("context")).strip():
             asked = messages.pop() if messages and messages[-1].role == "user" else Message("user", "")
-            messages.append(replace(asked, content=f"{asked.content}\n\n{context}" if asked.content else context))
+            content = self.context_separator.join(filter(None, (asked.content, context)))
+            messages.append(replace(asked, content=content))
         if not messages:
             raise Dropped("blank prompt")
         return self._history() + messages
@@ -155,14 +176,23 @@ class _RowReader:
         return [message for asked, replied in pairs for message in (Message("user", asked), answer(replied))]
 
     def _answered(self, prompt: list[Message], part: str, whole: bool) -> Dialogue:
-        if not prompt and isinstance(structure(self._value(part)), str):
-            raise Refusal(
-                f"{self.row.where}: {self.fields[part]!r} is plain text with no prompt.", "Set data.prompt_field."
-            )
         reply = self._messages(part, "assistant")
+        if len(reply) == 1 and prompt and isinstance(self._value(part), str):
+            reply = self._without_repeated_prompt(prompt[-1].content, reply[0], part)
         if not reply:
             raise Dropped("blank response")
         return self._dialogue(joined(prompt, self._with_reasoning(reply), self.remarks.notices, last_only=not whole))
+
+    def _without_repeated_prompt(self, asked: str, reply: Message, part: str) -> list[Message]:
+        """One response may well quote its prompt. Where both of a pair start with it, they are whole texts."""
+        if (rest := without_prompt(asked, reply.content)) is None:
+            return [reply]
+        other = self._value({"chosen": "rejected", "rejected": "chosen"}.get(part, "unpreferred"))
+        if not isinstance(other, str) or without_prompt(asked, other) is None:
+            self.remarks.notices.add(Notice.PROMPT_QUOTED)
+            return [reply]
+        self.remarks.notices.add(Notice.PROMPT_REPEATED)
+        return [answer(rest, trained=True)] if rest else []
 
     def _with_reasoning(self, reply: list[Message]) -> list[Message]:
         """A reasoning field beside the response belongs to its one answer."""

@@ -1,9 +1,19 @@
-"""Joining a prompt to a response that is a list of messages, which may say the prompt over again."""
+"""Joining a prompt to a response, which may say the prompt over again."""
 
+import re
 from dataclasses import replace
 
 from launcher.data.dialogue import Message
 from launcher.data.tally import Notice
+
+_GREETING = re.compile(r"[^\W\d]+( [^\W\d]+)?[.!?]?")
+
+
+def without_prompt(prompt: str, response: str) -> str | None:
+    """The rest of a text that starts with its prompt. An answer to "Hello" may start with that word by itself."""
+    prompt, response = prompt.strip(), response.lstrip()
+    is_greeting = len(prompt) < 16 and _GREETING.fullmatch(prompt)
+    return response[len(prompt) :].lstrip() if prompt and response.startswith(prompt) and not is_greeting else None
 
 
 def joined(prompt: list[Message], reply: list[Message], notices: set[Notice], last_only: bool) -> list[Message]:

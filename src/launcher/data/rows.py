@@ -1,7 +1,7 @@
 """A row of someone's data, and where it came from."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from launcher.errors import Refusal
@@ -25,6 +25,18 @@ class Row:
     @property
     def where(self) -> str:
         return f"{self.file}, {self.unit} {self.line}"
+
+
+@dataclass(frozen=True)
+class Opened:
+    """A source, ready to be read."""
+
+    fingerprint: str
+    rows: Callable[[Understands], Iterator[Row]]
+    notices: tuple[str, ...] = ()
+    """Which files were left out, and which were not UTF-8."""
+    classes: dict[str, Sequence[str]] = field(default_factory=dict)
+    """The names of numbered classes, by field."""
 
 
 class Dropped(Exception):

@@ -2,6 +2,8 @@
 
 from pydantic import BaseModel
 
+from launcher.units import counted, listed
+
 
 class DataFacts(BaseModel, frozen=True):
     train_caches: tuple[str, ...] = ()
@@ -17,7 +19,13 @@ class DataFacts(BaseModel, frozen=True):
     has_dialogues: bool = False
     classes: tuple[str, ...] = ()
     """In the order of the head's outputs."""
+    class_counts: tuple[int, ...] = ()
+    """The training examples of each."""
     notes: tuple[str, ...] = ()
     """One for each cache."""
     notices: tuple[str, ...] = ()
     """What did not reach the tokens as it stands in the files."""
+
+    def describe_classes(self) -> str:
+        shown = (f"{name} ({count:,})" for name, count in zip(self.classes, self.class_counts, strict=False))
+        return f"{counted(len(self.classes), 'class')}: {listed(shown, most=20)}" if self.class_counts else ""

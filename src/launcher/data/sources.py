@@ -4,21 +4,20 @@ import codecs
 import hashlib
 import io
 import re
-import zlib
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 from launcher import shipped
 from launcher.data.csv_rows import csv_rows
-from launcher.data.data_files import find_files, kind_of
+from launcher.data.data_files import find_files, kind_of, named_files
+from launcher.data.hub_datasets import is_hub_folder, is_saved_dataset, open_dataset, parquet_class_names
 from launcher.data.json_rows import json_rows
-from launcher.data.rows import CONTINUES, LARGEST_ROW, Row, Understands
-from launcher.decoding import guess_encoding, open_text
+from launcher.data.rows import CONTINUES, LARGEST_ROW, Opened, Row, Understands
+from launcher.decoding import DAMAGED, guess_encoding, open_text
 from launcher.errors import Refusal, first_line
 from launcher.spec.schema import Source
 from launcher.units import listed
@@ -28,35 +27,30 @@ _TEXT_PIECE = LARGEST_ROW // 8
 _ENCODING_FIX = "Save it as UTF-8, or name its encoding with data.encoding."
 
 
-@dataclass(frozen=True)
-class Opened:
-    fingerprint: str
-    rows: Callable[[Understands], Iterator[Row]]
-    notices: tuple[str, ...] = ()
-    """Which files were left out, and which were not UTF-8."""
-    classes: dict[str, Sequence[str]] = field(default_factory=dict)
-    """The names of numbered classes, by field."""
-
-
 def open_source(source: Source) -> Opened:
     name = shipped.data_path(source.path or "")
     path = Path(name)
-    if (path / "state.json").is_file() or (path / "dataset_dict.json").is_file():
-        return _open_dataset(name, source, saved=True)
-    if not path.is_absolute() and re.fullmatch(r"[\w.-]+(/[\w.-]+)?", name) and kind_of(path) is None:
-        return _open_dataset(name, source, saved=False)
-    if source.config:
-        raise Refusal(f"data.config chooses among a hub data set's configurations, and {name} is local.")
+    is_hub_id = not path.is_absolute() and re.fullmatch(r"[\w.-]+(/[\w.-]+)?", name) and kind_of(path) is None
+    if is_hub_id or is_saved_dataset(path) or is_hub_folder(path):
+        return open_dataset(name, source)
+    if source.config or source.revision:
+        key = "data.config chooses among the subsets" if source.config else "data.revision chooses among the commits"
+        raise Refusal(
+            f"{key} of a hub data set, and {name} is not one.", "For some of a folder's files, use data.files."
+        )
 
     split = _SPLIT.fullmatch(source.split or "")
     if split is None:
         raise Refusal(f"data.split={source.split} is not understood for files.", "Write it like train, or train[:20%].")
-    files, notices = find_files(name, split[1] or "train")
+    files, notices = named_files(path, source.files) if source.files else find_files(name, split[1] or "train")
     digest, encodings = hashlib.sha256(split[0].encode()), dict[Path, str]()
+    classes: dict[str, Sequence[str]] = {}
     for file in files:
         with _reading(file), file.open("rb") as content:
             digest.update(f"{kind_of(file)}".encode() + hashlib.file_digest(content, "sha256").digest())
-            if kind_of(file) != "parquet":
+            if kind_of(file) == "parquet":
+                classes = _with_classes_of(file, classes)
+            else:
                 encodings[file] = guess_encoding(file) if source.encoding == "auto" else source.encoding
 
     def rows(understands: Understands) -> Iterator[Row]:
@@ -70,7 +64,20 @@ def open_source(source: Source) -> Opened:
         start, stop, _ = slice(_bound(split[2], total), _bound(split[3], total)).indices(total)
         return _some_lines(every_row(), start, stop) if is_one_text else _some_rows(every_row(), start, stop)
 
-    return Opened(digest.hexdigest(), rows, (*notices, *_encoding_notices(encodings, source.encoding == "auto")))
+    notices += _encoding_notices(encodings, source.encoding == "auto")
+    return Opened(digest.hexdigest(), rows, tuple(notices), classes)
+
+
+def _with_classes_of(file: Path, so_far: dict[str, Sequence[str]]) -> dict[str, Sequence[str]]:
+    own = parquet_class_names(file)
+    for column, names in own.items():
+        if so_far.get(column, names) != names:
+            raise Refusal(
+                f"{file} numbers the classes of {column!r} as {listed(names)}, and an earlier file as "
+                f"{listed(so_far[column])}.",
+                "Give each in its own entry of data.sources.",
+            )
+    return so_far | own
 
 
 def _encoding_notices(encodings: dict[Path, str], guessed: bool) -> Iterator[str]:
@@ -127,7 +134,7 @@ def _reading(path: Path) -> Iterator[None]:
         yield
     except PermissionError as error:
         raise Refusal(f"cannot read {path}: {error.strerror}.") from None
-    except (OSError, EOFError, ValueError, zlib.error) as error:
+    except (OSError, ValueError, *DAMAGED) as error:
         raise Refusal(
             f"cannot read {path}: {first_line(error)}.", "Is it damaged, or of another kind than its name says?"
         ) from None
@@ -162,30 +169,3 @@ def _parquet_rows(path: Path) -> Iterator[Row]:
 
     records = (record for batch in ParquetFile(path).iter_batches(256) for record in batch.to_pylist())
     return (Row(record, str(path), number, "row", typed=True) for number, record in enumerate(records, 1))
-
-
-def _open_dataset(name: str, source: Source, saved: bool) -> Opened:
-    import datasets
-
-    split = source.split or "train"
-    try:
-        dataset: Any
-        if not saved:
-            dataset = datasets.load_dataset(name, source.config, split=split)
-        elif isinstance(dataset := datasets.load_from_disk(name), datasets.DatasetDict):
-            if split not in dataset:
-                raise ValueError(f"it has the splits {', '.join(dataset)}, and no {split!r}")
-            dataset = dataset[split]
-        elif split != "train":
-            raise ValueError(f"it is a single table, with no split {split!r}")
-    except Exception as error:  # datasets raises many unrelated types for a wrong name, split or network
-        raise Refusal(
-            f"cannot load the data set {name}: {first_line(error)}",
-            "For a local file, check its path. For a hub data set, check data.config and data.split; if it is gated or",
-            "private, ask for access on its page and run `hf auth login`. Offline, run `launch prepare` beforehand.",
-        ) from None
-    return Opened(
-        dataset._fingerprint,  # documented, despite its name
-        lambda _: (Row(record, name, number, "row", typed=True) for number, record in enumerate(dataset, 1)),
-        classes={key: kind.names for key, kind in dataset.features.items() if isinstance(kind, datasets.ClassLabel)},
-    )

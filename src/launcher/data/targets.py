@@ -98,7 +98,7 @@ class Target:
 
 
 def _with_place_marked(chat: Chat) -> Chat:
-    content = chat[-1]["content"] or ""
+    content = chat[-1].get("content") or ""
     marked = content + _HERE if isinstance(content, str) else [*content, {"type": "text", "text": _HERE}]
     return [*chat[:-1], {**chat[-1], "content": marked}]
 

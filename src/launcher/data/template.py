@@ -47,13 +47,16 @@ class Template:
         return self._render(chat, tools, add_generation_prompt=False)
 
     def _render(self, chat: Chat, tools: Any, add_generation_prompt: bool) -> str:
+        # transformers removes a content of null, and some templates write a call only where they find one.
+        has_nulls = any(message.get("content", "") is None for message in chat)
+        opening, given = ("{% set messages = with_nulls %}\n", {"with_nulls": chat}) if has_nulls else ("", {})
         try:
             with limited():
                 text: str = self.tokenizer.apply_chat_template(
                     chat,
-                    chat_template=_with_fixed_date(self.tokenizer.get_chat_template(tools=tools)),
+                    chat_template=opening + _with_fixed_date(self.tokenizer.get_chat_template(tools=tools)),
                     tokenize=False,
-                    **{"tools": tools, **self.arguments, "add_generation_prompt": add_generation_prompt},
+                    **{"tools": tools, **given, **self.arguments, "add_generation_prompt": add_generation_prompt},
                 )
             if len(text) > _LONGEST_TEXT:
                 raise OverLimit(f"more than {_LONGEST_TEXT:,} characters")

@@ -22,9 +22,9 @@ class Turn(NamedTuple):
 
 
 class Tokeniser:
-    def __init__(self, tokenizer: Any, special: SpecialTokens) -> None:
+    def __init__(self, tokenizer: Any, special: SpecialTokens, apart: bool = False) -> None:
         self.backend: Tokenizer = tokenizer.backend_tokenizer
-        self.special = special
+        self.special, self.apart = special, apart
 
     def texts(self, texts: list[str]) -> list[list[int]]:
         encodings = self.backend.encode_batch_fast(texts, add_special_tokens=False)
@@ -58,6 +58,8 @@ class Tokeniser:
     def _texts_of(self, lead: str, turn: Turn) -> tuple[str, str, str, str]:
         """Nothing before the context's last special token can change how the target is tokenised."""
         context = lead + turn.context
+        if self.apart:
+            return lead, context, "", turn.target
         starts = (
             []
             if MARK in context

@@ -1,4 +1,4 @@
-"""Other tools' configs as recipes: one file for each tool."""
+"""Other tools' configs as recipes. `benchmarks.import_agreement` has each tool judge the result."""
 
 from pathlib import Path
 from typing import Any
@@ -9,7 +9,7 @@ from launcher.decoding import open_text
 from launcher.errors import Refusal, first_line
 from launcher.importer import axolotl, llama_factory
 from launcher.importer.translation import Translation
-from launcher.spec.yaml_file import LARGEST_FILE
+from launcher.spec.yaml_file import LARGEST_FILE, check_expansion
 
 
 def _read(path: Path, text: str | None) -> Any:
@@ -20,6 +20,8 @@ def _read(path: Path, text: str | None) -> Any:
     if len(text) > LARGEST_FILE:
         raise Refusal(f"{path} is over {LARGEST_FILE // 1024} KiB, too large for a config.")
     try:
+        if root := yaml.compose(text, Loader=yaml.BaseLoader):
+            check_expansion(root, path)
         return yaml.safe_load(text)
     except (yaml.YAMLError, RecursionError, ValueError) as error:
         line = f", line {mark.line + 1}" if (mark := getattr(error, "problem_mark", None)) else ""
@@ -35,7 +37,7 @@ def translate(path: Path, devices: int = 1, text: str | None = None) -> Translat
         if isinstance(config, dict) and config.get(tool.MODEL_KEY):
             translation = Translation(tool.NAME, path, config, devices)
             tool.translate(translation)
-            translation.account_for_the_rest(tool.DERIVED, tool.HARMLESS)
+            translation.account_for_the_rest(tool.DERIVED, tool.HARMLESS, tool.ADVICE)
             return translation
     raise Refusal(
         f"{path} is neither an Axolotl config, which has {axolotl.MODEL_KEY}, "

@@ -15,10 +15,11 @@ from launcher.errors import Refusal, first_line
 from launcher.models.experts import fused_experts, is_taken_over, weight_names
 from launcher.models.quantize import is_linear, is_transposed
 from launcher.models.scores import SCORE
-from launcher.models.towers import language_modules
+from launcher.models.towers import language_modules, text_name
 from launcher.spec.schema import Lora
 
 TRAINED, REFERENCE = "default", "reference"
+_EXPERT_LAYERS = ("gate_proj", "up_proj", "down_proj", "w1", "w2", "w3")
 _NO_OUT_PROJ = ("falcon_h1", "mamba", "mamba2", "falcon_mamba", "nemotron_h")  # peft refuses it in these
 
 
@@ -38,7 +39,10 @@ class _ScaledWhileNarrow:
 
 
 def _matches(name: str, wanted: Sequence[str]) -> bool:
-    return any(name == each or name.endswith("." + each) for each in wanted)
+    """By its last parts, or by a regular expression for the whole of it."""
+    patterns = [each for each in wanted if each.startswith("^")]
+    is_named = any(name == each or name.endswith("." + each) for each in wanted)
+    return is_named or any(re.fullmatch(each, name) or re.fullmatch(each, text_name(name)) for each in patterns)
 
 
 def _refuse_unmatched(key: str, wanted: Sequence[str], names: Sequence[str]) -> None:
@@ -66,7 +70,10 @@ def peft_config(model: Any, lora: Lora, by_full_names: bool = False) -> Any:
     whole = fully_trained(model, lora)
     linear = {name: module for name, module in language_modules(model).items() if is_linear(module)}
     wanted = [target for target in lora.targets if target != "all-linear"]
-    _refuse_unmatched("lora.targets", wanted, list(linear))
+    # peft knows fused experts by the names that their layers had when each was a module.
+    by_name = lora.experts == "by_name" and bool(fused_experts(model))
+    of_experts = [each for each in wanted if each in _EXPERT_LAYERS] if by_name else []
+    _refuse_unmatched("lora.targets", [each for each in wanted if each not in of_experts], list(linear))
     expert_weights = _expert_weights(model, lora) if lora.experts is True else None
     head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
     barred = ["out_proj"] if getattr(getattr(model, "config", None), "model_type", None) in _NO_OUT_PROJ else []
@@ -77,18 +84,20 @@ def peft_config(model: Any, lora: Lora, by_full_names: bool = False) -> Any:
         or ("all-linear" in lora.targets and module is not head and not _matches(name, barred))
         if not any(name == inner or name.startswith(inner + ".") for inner in whole)
     ]
-    if not targets and not expert_weights:
+    if not targets and not expert_weights and not of_experts:
         raise Refusal("lora.targets leaves no linear layer to adapt.", "Name some, or use method=full.")
     leaves = sorted({name.rpartition(".")[2] for name in targets})
     exact = sum(_matches(name, leaves) for name, _ in model.named_modules()) == len(targets)
-    if lora.experts != "stock" and fused_experts(model):  # peft would take some bare names to mean the experts too
+    if lora.experts not in ("stock", "by_name") and fused_experts(
+        model
+    ):  # peft would take some bare names to mean the experts too
         exact &= not any(re.search("gate|up|down|w[123]", leaf) for leaf in leaves)
     return LoraConfig(
         r=lora.r,
         lora_alpha=int(lora.alpha) if lora.alpha.is_integer() else lora.alpha,
         lora_dropout=lora.dropout,
         use_dora=lora.dora,
-        target_modules=leaves if exact and not by_full_names else targets,
+        target_modules=list(dict.fromkeys([*(leaves if exact and not by_full_names else targets), *of_experts])),
         target_parameters=expert_weights,
         fan_in_fan_out=any(is_transposed(linear[name]) for name in targets[:1]),
     )

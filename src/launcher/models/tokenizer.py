@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from launcher import shipped
@@ -13,6 +13,8 @@ from launcher.errors import Refusal, first_line
 from launcher.models import hub
 from launcher.spec.schema import Model
 
+ALPACA_INPUT = "\n\n### Input:\n"
+"""The heading of a row's input, in the templates that mention it."""
 CHATML_TOKENS = ("<|im_start|>", "<|im_end|>")
 
 
@@ -24,6 +26,10 @@ def byte_tokenizer() -> Any:
     return PreTrainedTokenizerFast(tokenizer_object=backend, pad_token="<pad>", bos_token="<s>", eos_token="</s>")
 
 
+def adds_bos(tokenizer: Any) -> bool:
+    return tokenizer.bos_token_id is not None and tokenizer("a")["input_ids"][0] == tokenizer.bos_token_id
+
+
 def _template(choice: str) -> str | None:
     if choice == "none":
         return None
@@ -31,7 +37,9 @@ def _template(choice: str) -> str | None:
         return choice
     path = Path(choice) if hub.is_local(choice) else shipped.CONF / "chat_templates" / f"{choice}.jinja"
     if not path.is_file():
-        raise Refusal(f"model.chat_template={choice} is not a file or a template.", "Built in: chatml, plain, none.")
+        raise Refusal(
+            f"model.chat_template={choice} is not a file or a template.", "Built in: chatml, alpaca, plain, none."
+        )
     with open_text(path) as file:
         return file.read()
 
@@ -42,6 +50,21 @@ def _folder(model: Model) -> Path:
         if (folder / "tokenizer_config.json").is_file():  # it may have tokens and a template that the base lacks
             return folder
     return hub.snapshot(model.name or "", model.revision, weights=False)
+
+
+def _replace_special_tokens(tokenizer: Any, model: Model, vocabulary: dict[str, int]) -> None:
+    starts_texts = adds_bos(tokenizer)
+    for role in ("bos_token", "unk_token"):
+        token = getattr(model, role)
+        if token is None or token == getattr(tokenizer, role):
+            continue
+        if token not in vocabulary:
+            raise Refusal(
+                f"model.{role}={token} is not in the vocabulary.", "Choose one that is, or list it in model.add_tokens."
+            )
+        tokenizer.add_special_tokens({role: AddedToken(token, normalized=False)})
+    if starts_texts and not adds_bos(tokenizer):  # it would go on adding the token that it was saved with
+        tokenizer.add_bos_token = True
 
 
 def load_tokenizer(model: Model, saved: Path | None = None) -> Any:
@@ -57,9 +80,15 @@ def load_tokenizer(model: Model, saved: Path | None = None) -> Any:
         tokenizer.chat_template = hub.read_entry(processors, "chat_template")
     if model.add_tokens:
         tokenizer.add_tokens(list(model.add_tokens), special_tokens=True)
+    if model.add_words:
+        tokenizer.add_tokens([AddedToken(word, normalized=False) for word in model.add_words])
     vocabulary = tokenizer.get_vocab()
+    _replace_special_tokens(tokenizer, model, vocabulary)
     if model.chat_template and not (saved and hub.is_local(model.chat_template)):
         tokenizer.chat_template = _template(model.chat_template)
+    # Alpaca's prompts are tokenised as plain text, so they start with BOS only where that does.
+    if model.chat_template and ALPACA_INPUT.strip() in str(tokenizer.chat_template) and not adds_bos(tokenizer):
+        tokenizer.chat_template = tokenizer.chat_template.replace("{{- bos_token }}", "")
     eos = model.eos_token or tokenizer.eos_token
     if model.chat_template == "chatml":
         eos = model.eos_token or CHATML_TOKENS[1]

@@ -23,6 +23,11 @@ def language_modules(model: Any) -> dict[str, nn.Module]:
     return {name: module for name, module in modules.items() if module in reached}
 
 
+def text_name(name: str) -> str:
+    """A layer's name as a text-only class has it, so that one pattern serves whichever class a checkpoint loads as."""
+    return name.replace("language_model.", "")
+
+
 def drop_towers(model: Any) -> None:
     """They lose their weights and keep their attributes, which a pass on text may read."""
     _drop_unreached(model, set(language_modules(model).values()))

@@ -11,7 +11,7 @@ from launcher.settings import Section
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from launcher.data.encode import Example, Tokens
+    from launcher.data.tokens import Example, Tokens
     from launcher.spec.schema import Spec
     from launcher.tasks.language_model import Batch, LanguageModel
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, ClassVar, Literal
 
 from launcher.objectives.base import Objective
 from launcher.settings import Positive, Section
@@ -11,7 +11,7 @@ from launcher.settings import Positive, Section
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from launcher.data.encode import Example
+    from launcher.data.tokens import Example
     from launcher.objectives.base import Collate, Measure
     from launcher.tasks.language_model import Batch, LanguageModel
 
@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 class Settings(Section):
     beta: Positive = 0.1
     """Weight of the odds-ratio term, which the paper calls lambda."""
+    likelihood: Literal["sequence", "response"] = "sequence"
+    """The next-token loss: a mean over the chosen sequences' tokens, or over the pairs of each response's own mean."""
 
 
 class Orpo(Objective):
@@ -40,8 +42,9 @@ class Orpo(Objective):
         import torch
 
         given = [sequence for example in examples for sequence in example]
+        covers_prompt = self.spec.get("orpo.likelihood") == "sequence"
         widened = [
-            each if index % 2 else each._replace(trained=np.arange(len(each.ids)) > 0)
+            each._replace(trained=np.arange(len(each.ids)) > 0) if covers_prompt and index % 2 == 0 else each
             for index, each in enumerate(given)
         ]
         in_response = np.concatenate([own.trained[wide.trained] for own, wide in zip(given, widened, strict=True)])
@@ -56,6 +59,10 @@ class Orpo(Objective):
         # A response's probability p is the geometric mean of its tokens', and its odds are p / (1 - p).
         logs = -torch.stack([(own * mask).sum() / mask.sum() for own, mask in zip(losses, masks, strict=True)])
         odds = logs - torch.log(-torch.expm1(logs.clamp(max=-1e-7)))
-        margins, likelihood = odds[0::2] - odds[1::2], torch.cat(losses[0::2]).sum() / self.tokens_a_pair
+        margins = odds[0::2] - odds[1::2]
+        if self.spec.get("orpo.likelihood") == "sequence":
+            likelihood = torch.cat(losses[0::2]).sum() / self.tokens_a_pair
+        else:
+            likelihood = -logs[0::2].sum()
         loss = likelihood - self.spec.get("orpo.beta") * functional.logsigmoid(margins).sum()
         return {"loss": loss, "nll": likelihood, "margin": margins.sum(), "accuracy": (margins > 0).sum()}

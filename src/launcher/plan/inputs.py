@@ -3,13 +3,14 @@
 from launcher.data import facts
 from launcher.data.cache import READING
 from launcher.data.corpus import Caches, Corpus
+from launcher.data.difference import describe_difference
 from launcher.data.prepare import Progress
 from launcher.data.schema import DataFacts
 from launcher.errors import Refusal
 from launcher.models import hub
 from launcher.models.tokenizer import load_tokenizer
 from launcher.plan.schema import Plan
-from launcher.spec.schema import Spec
+from launcher.spec.schema import Source, Spec
 
 
 def pin_revision(spec: Spec, fetch: bool = True) -> Spec:
@@ -33,17 +34,25 @@ def cached_data(data: DataFacts | None, spec: Spec) -> tuple[DataFacts, Corpus] 
     return facts.describe(caches, spec) if caches and caches.exist() else None
 
 
-def data_to_go_on_with(spec: Spec, begun: Plan, progress: Progress | None = None) -> tuple[DataFacts, Corpus]:
-    """A run still ends if an earlier release accepted data that is now refused: its tokens are in the cache."""
-    try:
+def data_to_go_on_with(
+    spec: Spec, begun: Plan, progress: Progress | None = None, allow_changes: bool = False
+) -> tuple[DataFacts, Corpus]:
+    """A run keeps the tokens that an earlier release made for it, even if this one reads the same rows otherwise."""
+    keys = ("data", *(f"eval.{name}" for name in Source.model_fields))
+    kept = all(spec.get(key) == begun.spec.get(key) for key in keys) and cached_data(begun.data, spec)
+    if not kept or any(summary.reading == READING for summary in kept[1].summaries):
         return prepare_data(spec, progress)
+    try:
+        now = prepare_data(spec, progress)
     except Refusal as refusal:
-        same_settings = all(spec.get(key) == begun.spec.get(key) for key in ("data", "eval.path", "eval.split"))
-        kept = same_settings and cached_data(begun.data, spec)
-        if not kept or any(summary.reading == READING for summary in kept[1].summaries):
-            raise
-        notice = f"Going on with the tokens that the run began with. A new run would be refused: {refusal.problem}"
-        return kept[0].model_copy(update={"notices": (notice,)}), kept[1]
+        why = f"A new run would be refused: {refusal.problem}"
+    else:
+        if allow_changes or now[1].fingerprint() == kept[1].fingerprint():
+            return now
+        why = f"The data now gives others ({'; '.join(describe_difference(kept[0], now[0]))}). "
+        why += "--allow-changes takes those."
+    notice = f"Going on with the tokens that the run began with. {why}"
+    return kept[0].model_copy(update={"notices": (notice,)}), kept[1]
 
 
 def find_data(plan: Plan) -> tuple[DataFacts, Corpus]:

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from launcher.data.count import rows_at_hand
-from launcher.data.encode import Tokens
 from launcher.data.schema import DataFacts
+from launcher.data.tokens import Tokens
 from launcher.errors import Refusal
 from launcher.models.adapter_files import CHANGES_FILE
 from launcher.models.blocks import find_blocks
@@ -123,7 +123,7 @@ def _workload(
     longest, sequences = data.longest if data else spec.data.max_length, 2 if objective.pairs else 1
     changed = configs[spec.model.name]
     too_long = length_warnings(spec, config, changed, longest)
-    vocabulary = data.vocabulary if data else config.get_text_config().vocab_size + len(spec.model.add_tokens)
+    vocabulary = data.vocabulary if data else config.get_text_config().vocab_size + len(spec.model.new_tokens)
 
     classes = max(len(data.classes if data else objective.named_classes), 2) if objective.labels == "class" else 0
 

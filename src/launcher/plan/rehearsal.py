@@ -35,7 +35,10 @@ def _check_data(spec: Spec) -> str:
     limit = min(spec.data.limit or _CHECKED_ROWS, _CHECKED_ROWS)
     try:
         data, _ = prepare_data(
-            spec.replace({"data.limit": limit, "eval.size": "auto", "checkpoint.keep_best": False}), tokenizer
+            spec.replace(
+                {"data.limit": limit, "eval.size": "auto", "eval.keep_apart": False, "checkpoint.keep_best": False}
+            ),
+            tokenizer,
         )
     except Refusal as refusal:
         if not refusal.problem.startswith("cannot load the data set") or any(
@@ -73,11 +76,14 @@ def language_stand_ins(plan: Plan, folder: Path) -> tuple[dict[str, Any], list[s
     )
     if spec.model.adapter or spec.reference:
         notes.append("The starting adapter is a new one, and the reference is the same small model.")
-    kept = {key: getattr(spec.model, key) for key in ("add_tokens", "dropout", "router_loss", "trust_remote_code")}
+    if spec.model.train_only:
+        notes.append("Only its last block is trained, in place of model.train_only.")
+    kept = {"train_only": ("last:1",) if spec.model.train_only else ()}
+    kept |= {key: getattr(spec.model, key) for key in ("add_tokens", "dropout", "router_loss", "trust_remote_code")}
     return {
         "model": {**kept, "name": str(folder / "model")},
         "reference": spec.reference and str(folder / "model"),
-        "data": {"path": str(folder / "data.jsonl"), "max_length": 32},
+        "data": {"path": str(folder / "data.jsonl"), "max_length": 32, "too_long": "cut"},
         "eval": {"size": 2},
         "memory.micro_batch_tokens": 16,
     }, notes

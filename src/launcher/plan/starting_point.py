@@ -63,7 +63,7 @@ def settled(spec: Spec) -> Spec:
     if spec.model.adapter:
         adapter = StartingAdapter(spec)
         spec = spec.replace(adapter.settings() | {"model.config": spec.model.config or adapter.model_config()})
-    if spec.model.add_tokens and spec.method != "full":
+    if spec.model.new_tokens and spec.method != "full":
         names = _leaves(embedding_names(_empty_model(spec)))[: 1 if spec.chosen_objective.scores else 2]
         spec = spec.replace({"lora.also_train": tuple(dict.fromkeys([*spec.lora.also_train, *names]))})
     return _with_classes(spec)

@@ -49,6 +49,7 @@ def overview(plan: Plan) -> list[tuple[str, str]]:
     adapters = f"r={spec.lora.r}, DoRA" if spec.lora.dora else f"r={spec.lora.r}"
     method = "full" if spec.method == "full" else f"{spec.method}, {adapters}"
     method += f", with {', '.join(spec.lora.also_train)}" if spec.lora.also_train and spec.method != "full" else ""
+    method += f", only {', '.join(spec.model.train_only)}" if spec.model.train_only else ""
     rows = [
         (
             "model",
@@ -67,7 +68,7 @@ def overview(plan: Plan) -> list[tuple[str, str]]:
                 f"{data.eval_examples:,} to evaluate on",
             )
         )
-        rows += [("", note) for note in data.notes]
+        rows += [("", note) for note in (*data.notes, data.describe_classes()) if note]
     steps = data.steps if data else train.steps
     batch = (
         counted(train.global_batch_size, "example")

@@ -94,6 +94,8 @@ def write_config(trained: TrainedModel, dtype: torch.dtype, target: Path) -> Non
                 part["tie_word_embeddings"] = False
             if "eos_token_id" in part and eos not in _as_list(part["eos_token_id"]):
                 part["eos_token_id"] = eos
+            if "bos_token_id" in part and blueprint.spec.model.bos_token:
+                part["bos_token_id"] = blueprint.tokenizer.bos_token_id
         if blueprint.head:
             settings.pop("num_labels", None)
             settings.pop("problem_type", None)
@@ -112,6 +114,8 @@ def _generation_settings(blueprint: Blueprint) -> Settings:
     else:
         ids = {name: getattr(blueprint.own_config.get_text_config(), name, None) for name in _SPECIAL_IDS}
         settings = {name: value for name, value in ids.items() if value is not None}
+    if blueprint.spec.model.bos_token:
+        settings["bos_token_id"] = blueprint.tokenizer.bos_token_id
     stops = _as_list(settings.get("eos_token_id"))
     if (eos := blueprint.tokenizer.eos_token_id) not in stops:
         settings["eos_token_id"] = [eos, *stops]

@@ -27,6 +27,7 @@ def behaviour(tokenizer: Any) -> dict[str, Any]:
     return {
         "size": len(tokenizer),
         "tokens for a text": tokenizer(_SAMPLE + added + _SAMPLE)["input_ids"],
+        "start token": tokenizer.bos_token_id,
         "end token": tokenizer.eos_token_id,
         "padding token": tokenizer.pad_token_id,
         "chat template": tokenizer.chat_template,
@@ -52,7 +53,7 @@ def _set_added_tokens(trained: Any, target: Path, config: Settings) -> None:
 
 
 def _set_special_tokens(trained: Any, settings: Settings) -> None:
-    for name in ("eos_token", "pad_token"):
+    for name in ("bos_token", "eos_token", "pad_token", "unk_token"):
         own, wanted = settings.get(name), getattr(trained, name)
         if wanted and wanted != (own["content"] if isinstance(own, dict) else own):
             settings[name] = wanted

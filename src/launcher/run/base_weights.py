@@ -43,11 +43,15 @@ def _has_whole_weights(spec: Spec) -> bool:
     return bool(StartingAdapter(spec).whole_weights)
 
 
+def _has_frozen_weights(spec: Spec) -> bool:
+    return spec.method != "full" or bool(spec.model.train_only)
+
+
 def changes(spec: Spec, manifest: Manifest) -> list[str]:
     """What the rest of the run would read that is no longer as the checkpoint knew it."""
     is_own_reference = spec.needs_reference and not spec.reference
     # The checkpoint replaces whatever was only a starting point.
-    still_read = {"model.name": spec.method != "full" or is_own_reference, "model.adapter": is_own_reference}
+    still_read = {"model.name": _has_frozen_weights(spec) or is_own_reference, "model.adapter": is_own_reference}
     if spec.model.adapter and not is_own_reference and _has_changed(spec, manifest, "model.adapter"):
         still_read["model.adapter"] = _has_whole_weights(spec)
     keys = [key for key in _named(spec) if still_read.get(key, True)]
@@ -70,12 +74,12 @@ def check_base(spec: Spec, manifest: Manifest, is_named_anew: bool) -> None:
         hub.snapshot(spec.model.name or "", spec.model.revision, weights=True)
     except Refusal as refusal:
         raise Refusal(refusal.problem, "If the run's base model has moved, add model.name=ITS_NEW_PLACE.") from None
-    if spec.method == "full":
+    if not _has_frozen_weights(spec):
         # The checkpoint replaces its language model, but not a tower that stayed frozen.
         if is_named_anew and _has_changed(spec, manifest, "model.name"):
             raise Refusal(f"{spec.model.name} does not hold the weights that this run began from.")
     elif _has_changed(spec, manifest, "model.name"):
         raise Refusal(
-            f"the weights of {spec.model.name} have changed since these adapters were trained on them.",
+            f"the weights of {spec.model.name} have changed since this run was trained on them.",
             "Name the earlier ones with model.name. If they were a run's result, export its earlier checkpoint.",
         )

@@ -15,6 +15,7 @@ from launcher.errors import Refusal, first_line
 from launcher.files import locked, write_atomically
 from launcher.plan.schema import PLAN_FORMAT, Plan
 from launcher.run.journal import Tail, newest_first
+from launcher.run.migration import migrated
 
 State = Literal["planned", "queued", "starting", "running", "stopped", "failed", "finished"]
 
@@ -74,10 +75,7 @@ class RunFolder:
                 raise Refusal(
                     f"{self.plan_file} has format {version}, and this version reads {PLAN_FORMAT}. Upgrade launch."
                 )
-            # A run goes on as it began, where a default has changed since.
-            saved["spec"]["lora"].setdefault("experts", "stock")
-            saved["spec"]["train"].setdefault("exact_embedding_state", False)
-            return Plan.model_validate_json(json.dumps(saved))
+            return Plan.model_validate_json(json.dumps(migrated(saved)))
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise Refusal(f"cannot read {self.plan_file}: {first_line(error)}") from None
 

@@ -13,8 +13,7 @@ from launcher.run.folder import RunFolder
 from launcher.spec.complete import default_learning_rate, with_template_text
 from launcher.spec.dump import value_text
 from launcher.spec.keys import all_keys
-from launcher.spec.quantities import warmup_steps
-from launcher.spec.schema import Spec
+from launcher.spec.schema import Source, Spec
 
 _FREE = (
     *(
@@ -31,8 +30,8 @@ _FREE = (
     ),
     *("train.steps", "train.epochs", "model.trust_remote_code"),
     # Where the data lies may change; the tokens are compared instead.
-    *("data.path", "data.sources", "data.config", "data.split", "data.roles", "eval.path", "eval.split", "precision"),
-    *("data.encoding", "data.ignore_fields", "data.special_tokens", "data.too_long"),
+    *(f"{section}.{name}" for section in ("data", "eval") for name in Source.model_fields),
+    *("data.sources", "data.special_tokens", "data.too_long", "eval.keep_apart", "precision"),
 )
 _FIXED = (
     "method",
@@ -42,7 +41,11 @@ _FIXED = (
     "lora.experts",
     "lora.also_train",
     "lora.untie_head",
+    "lora.b_lr_ratio",
     "model.add_tokens",
+    "model.add_words",
+    "model.train_only",
+    "model.vocabulary_multiple",
     "train.optimizer",
     "train.exact_embedding_state",
 )
@@ -90,7 +93,7 @@ def resumed_spec(old: Spec, new: Spec, old_steps: int | None) -> Spec:
     # A warm-up given as a share keeps its length when the run is extended, rather than begin again.
     extended = (train.steps, train.epochs) != (before.steps, before.epochs)
     if old_steps and extended and train.warmup == before.warmup:
-        changes["train.warmup"] = f"{warmup_steps(train.warmup, before.decay_steps or old_steps)}steps"
+        changes["train.warmup"] = f"{before.warmup_steps(old_steps)}steps"
     return new.replace(changes)
 
 

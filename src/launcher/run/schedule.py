@@ -2,28 +2,40 @@
 
 import math
 
-from launcher.spec.quantities import period, warmup_steps
+from launcher.data.order import Order
+from launcher.spec.quantities import period
 from launcher.spec.schema import Train
 
 
-def learning_rate(train: Train, step: int, total_steps: int) -> float:
-    """Steps count from 1. No step is wasted on a rate of 0 at either end."""
-    peak, horizon = train.lr or 0.0, train.decay_steps or total_steps
-    warmup = warmup_steps(train.warmup, horizon)
-    if step <= warmup:
-        return peak * step / warmup
-    done = min(1.0, (step - 1 - warmup) / max(1, horizon - warmup))
+def _cosine(done: float) -> float:
+    return (1 + math.cos(math.pi * done)) / 2
+
+
+def _wsd(train: Train, step: int, warmup: int, horizon: int) -> float:
+    if train.counting.wsd_falls_as_cosine:
+        stable_until = warmup + (horizon - warmup) // 3
+        return _cosine(min(1.0, max(0, step - 1 - stable_until) / max(1, horizon - stable_until)))
     falling = max(1, round(train.decay_share * horizon))
-    shares = {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
-    shares["wsd"] = min(1.0, max(horizon - step + 1, 0) / falling)
+    return min(1.0, max(horizon - step + 1, 0) / falling)
+
+
+def learning_rate(train: Train, step: int, total_steps: int) -> float:
+    """Steps count from 1. In our own convention, no step is wasted on a rate of 0 at either end."""
+    peak, horizon = train.lr or 0.0, train.decay_steps or total_steps
+    warmup = train.warmup_steps(total_steps)
+    if step <= warmup:
+        return peak * (step - train.counting.warms_up_from_zero) / warmup
+    done = min(1.0, (step - 1 - warmup) / max(1, horizon - warmup))
+    shares = {"constant": 1.0, "linear": 1 - done, "cosine": _cosine(done), "wsd": _wsd(train, step, warmup, horizon)}
     return train.min_lr + (peak - train.min_lr) * shares[train.schedule]
 
 
-def is_due(interval: str, step: int, steps_per_epoch: int, seconds_since_last: float) -> bool:
+def is_due(interval: str, step: int, order: Order, seconds_since_last: float) -> bool:
     amount, unit = period(interval)
     if unit == "seconds":
         return seconds_since_last >= amount
-    return step % max(1, round(amount * (steps_per_epoch if unit == "epochs" else 1))) == 0
+    steps = {"steps": 1, "epochs": order.steps_per_epoch, "runs": order.total_steps}[unit]
+    return step % max(1, order.train.counting.rounded(amount * steps)) == 0
 
 
 def describe_extension(old: Train, new: Train, step: int, old_steps: int, new_steps: int) -> str:

@@ -12,7 +12,7 @@ from launcher.spec.secrets import refuse_secrets
 from launcher.spec.task_keys import check_task_keys
 from launcher.spec.yaml_file import LARGEST_FILE
 
-BUILT_IN_TEMPLATES = ("none", "chatml", "plain")
+BUILT_IN_TEMPLATES = ("none", "chatml", "alpaca", "plain")
 MOST_EPOCHS = 1_000_000
 
 
@@ -84,7 +84,9 @@ def with_template_text(spec: Spec, missing_ok: bool = False) -> Spec:
     if not os.path.isfile(choice):
         if missing_ok:
             return spec
-        raise Refusal(f"model.chat_template={choice} is not a file or a template.", "Built in: chatml, plain, none.")
+        raise Refusal(
+            f"model.chat_template={choice} is not a file or a template.", "Built in: chatml, alpaca, plain, none."
+        )
     with open_text(Path(choice)) as file:
         text = file.read(LARGEST_FILE + 1)
     if len(text) > LARGEST_FILE or not _is_jinja(text):

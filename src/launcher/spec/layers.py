@@ -28,6 +28,7 @@ _SOURCE_KEYS = [*(f"data.{name}" for name in Source.model_fields), "eval.split"]
 _FOLLOWS = {
     "data.path": _SOURCE_KEYS,
     SOURCES: _SOURCE_KEYS,
+    "eval.path": [f"eval.{name}" for name in Source.model_fields if name not in ("path", "split")],
     "model.name": ["model.revision"],
 }
 

@@ -14,7 +14,7 @@ _SECONDS = {"s": 1, "sec": 1, "min": 60, "h": 3600}
 
 class Period(NamedTuple):
     amount: float
-    unit: Literal["steps", "epochs", "seconds"]
+    unit: Literal["steps", "epochs", "seconds", "runs"]
 
 
 def _split(text: str) -> tuple[float, str]:
@@ -33,6 +33,8 @@ def period(text: str) -> Period:
             return Period(amount, "steps")
         if unit in ("epoch", "epochs"):
             return Period(amount, "epochs")
+        if unit == "%" and amount <= 100:
+            return Period(amount / 100, "runs")
         if unit in _SECONDS:
             return Period(amount * _SECONDS[unit], "seconds")
     raise ValueError("not an interval")
@@ -45,12 +47,13 @@ def seconds(text: str) -> float:
     return amount
 
 
-def warmup_steps(text: str, horizon: int) -> int:
+def warmup_steps(text: str, horizon: int, rounds_down: bool = False) -> int:
     amount, unit = _split(text)
+    rounded = math.floor if rounds_down else math.ceil
     if unit == "%" and amount <= 100:
-        return math.ceil(round(horizon * amount / 100, 9))
+        return rounded(round(horizon * amount / 100, 9))
     if not unit and amount < 1:
-        return math.ceil(round(horizon * amount, 9))
+        return rounded(round(horizon * amount, 9))
     if unit in ("", "step", "steps") and amount.is_integer() and (unit or "." not in text):
         return int(amount)
     raise ValueError("not a warm-up")
@@ -71,6 +74,8 @@ def _warmup(text: str) -> str:
     return text
 
 
-Interval = Annotated[str, AfterValidator(_interval), Expects("an interval such as 500steps, 1epoch or 30min, or never")]
+Interval = Annotated[
+    str, AfterValidator(_interval), Expects("an interval such as 500steps, 1epoch, 25% or 30min, or never")
+]
 Time = Annotated[str, AfterValidator(_time), Expects("a time such as 90s, 10min or 1h")]
 Warmup = Annotated[str, AfterValidator(_warmup), Expects("steps (20steps) or a share of the schedule (10%, 0.1)")]

@@ -1,6 +1,7 @@
 """Every key that a user can set. `docs/keys.md` is generated from the docstrings here."""
 
 import os
+import re
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field, create_model
@@ -9,7 +10,8 @@ from launcher.mesh import PRESETS
 from launcher.objectives import Objective, objectives
 from launcher.optimizers import Optimizer, optimizers
 from launcher.settings import Count, Expects, Index, NonNegative, Positive, Section, Share, Text
-from launcher.spec.quantities import Interval, Time, Warmup
+from launcher.spec.conventions import CONVENTIONS, Convention, ConventionName
+from launcher.spec.quantities import Interval, Time, Warmup, warmup_steps
 
 RECIPE_FORMAT = 1
 
@@ -20,6 +22,18 @@ def _codec(name: str) -> str:
     except LookupError as error:
         raise ValueError(error) from None
     return name
+
+
+def _pattern(text: str) -> str:
+    try:
+        re.compile(text)
+    except re.error as error:
+        raise ValueError(error) from None
+    return text
+
+
+def _target(text: str) -> str:
+    return text if not text.startswith("^") else _pattern(text)
 
 
 Auto = Literal["auto"]
@@ -43,6 +57,8 @@ WallTime = Annotated[
 ]
 Directive = Annotated[str, Field(pattern=r"^-[^\n\r\x00]+$"), Expects("one sbatch option")]
 Encoding = Annotated[str, AfterValidator(_codec), Expects("auto, or an encoding such as utf-8, cp1250 or shift_jis")]
+Weights = Annotated[Text, AfterValidator(_pattern), Expects("a regular expression, first:N, last:N or spread:N")]
+Target = Annotated[Text, AfterValidator(_target), Expects("a name, or a regular expression that starts with ^")]
 
 
 class Model(Section):
@@ -53,21 +69,38 @@ class Model(Section):
     adapter: Text | None = None
     """A LoRA adapter to start from: a run folder, an adapter folder or a hub id. Its own `lora.*` settings apply."""
     chat_template: Text | None = None
-    """In place of the tokenizer's template: `chatml`, `plain`, a Jinja file, Jinja text, or `none`."""
+    """In place of the tokenizer's template: `chatml`, `alpaca`, `plain`, a Jinja file, Jinja text, or `none`."""
     template_args: dict[str, Any] = Field(default_factory=dict)
     """Variables for the chat template, set as `model.template_args.NAME`."""
     config: dict[str, Any] = Field(default_factory=dict)
     """Changes to the model's config, such as `model.config.rope_parameters.factor=4`. The result keeps them."""
     add_tokens: tuple[Text, ...] = ()
     """Special tokens to add. The embeddings and output head are then trained too."""
+    add_words: tuple[Text, ...] = ()
+    """Ordinary tokens to add, which stay in decoded answers. They train the embeddings and output head too."""
+    vocabulary_multiple: Count = 1
+    """With `method=full`, give the embeddings at least the tokenizer's size rounded up to a multiple of this."""
+    bos_token: Text | None = None
+    """The token that starts a text, in place of the tokenizer's."""
+    unk_token: Text | None = None
+    """The token for unknown characters, in place of the tokenizer's."""
     eos_token: Text | None = None
     """The token that ends a response, in place of the tokenizer's."""
+    train_only: tuple[Weights, ...] = ()
+    """With `method=full`, the weights to train: by the start of their names, or as blocks, such as `last:8`."""
     dropout: bool = False
     """Keep the dropout that the model's config asks for. The result then depends on the hardware."""
     router_loss: bool = False
     """Add a mixture of experts' balancing loss. The result then depends on the micro-batch size."""
     trust_remote_code: bool = False
     """Run Python code that comes with the model."""
+
+    def embedding_rows(self, tokens: int) -> int:
+        return -(-tokens // self.vocabulary_multiple) * self.vocabulary_multiple
+
+    @property
+    def new_tokens(self) -> tuple[str, ...]:
+        return (*self.add_tokens, *self.add_words)
 
 
 class Lora(Section):
@@ -77,16 +110,18 @@ class Lora(Section):
     """The update is scaled by alpha / r."""
     dropout: Share = 0.0
     """Dropout on the adapters' input. Above 0, the result depends on the hardware."""
-    targets: tuple[Text, ...] = ("all-linear",)
+    targets: tuple[Target, ...] = ("all-linear",)
     """Names of the linear layers to adapt. `all-linear` is all of them but the output head."""
+    b_lr_ratio: Positive = 1.0
+    """Each adapter's second matrix learns at this many times the learning rate (LoRA+)."""
     dora: bool = False
     """Train a magnitude for each output too (DoRA)."""
     also_train: tuple[Text, ...] = ()
     """Modules to train in full beside the adapters, such as `embed_tokens,lm_head`."""
     untie_head: bool = False
     """Give the output head its own copy of tied embeddings, so that `lora.also_train` can train the two apart."""
-    experts: bool | Literal["stock"] = False
-    """Adapt fused expert weights too. `stock` leaves them to transformers and peft, and so unquantised."""
+    experts: bool | Literal["by_name", "stock"] = False
+    """Adapt fused experts too. `by_name`: where the targets name their layers. `stock`: as peft does, unquantised."""
 
 
 class TaskChoice(Section):
@@ -108,13 +143,19 @@ class Source(Section):
     path: Text | None = None
     """File, folder, glob or hub id. A new path drops the config, split and fields inherited with the old one."""
     config: Text | None = None
-    """Configuration of a hub data set."""
+    """Subset of a hub data set, or of a downloaded one."""
+    revision: Text | None = None
+    """Branch, tag or commit of a hub data set."""
+    files: tuple[Text, ...] = ()
+    """Read only these files or globs of a folder or a hub data set."""
     split: Text | None = None
     """Split of a hub data set or folder, such as `train[:20%]`. By default `train`."""
     prompt_field: Text | None = None
     """Field that holds the prompt. The format is detected unless fields are named."""
     response_field: Text | None = None
     """Field that holds the response. Dots reach into a row, as in `answers.text`."""
+    context_field: Text | None = None
+    """Field whose text follows the prompt, as Alpaca's `input` does."""
     chosen_field: Text | None = None
     """Field that holds the preferred response."""
     rejected_field: Text | None = None
@@ -129,8 +170,12 @@ class Source(Section):
     """Field of a message that says who speaks."""
     content_field: Text | None = None
     """Field of a message that holds its text."""
+    reasoning_field: Text | None = None
+    """Field of a message, or beside a response, that holds its reasoning."""
     roles: tuple[RoleName, ...] = ()
     """Other names for the roles, such as `customer:user,agent:assistant`."""
+    only_fields: tuple[Text, ...] = ()
+    """Read rows as if they had no fields but these."""
     ignore_fields: tuple[Text, ...] = ()
     """Fields of rows and messages to read as if they were not there, such as `image,reasoning_content`."""
     encoding: Encoding = "auto"
@@ -147,12 +192,24 @@ class Data(Source):
     """Several sources in place of `data.path`. Each takes the keys above, and a `weight`: its share of an epoch."""
     max_length: Annotated[int, Field(ge=2, le=2**24), Expects("a whole number, 2 or more")] = 1024
     """Most tokens in an example. Longer text is split into windows."""
-    too_long: Literal["cut", "drop", "refuse"] = "cut"
-    """What becomes of a dialogue that is longer than `data.max_length`."""
+    too_long: Literal["auto", "drop", "cut", "shorten", "refuse"] = "auto"
+    """What becomes of a dialogue that is longer than `data.max_length`. `auto` keeps the responses that fit whole."""
+    min_length: Count = 1
+    """Leave out training examples with fewer tokens."""
+    deduplicate: bool = False
+    """Keep only the first of training rows that have the same tokens."""
     limit: Count | None = None
     """Read only this many rows of each source."""
     train_on: Literal["responses", "last", "all"] = "responses"
     """What carries loss in a dialogue: each response, the last one, or every token. Plain text is trained in full."""
+    train_after_end: bool = False
+    """Also train what the template writes behind a response's end token, such as a line break."""
+    tokenise_apart: bool = False
+    """Tokenise each response as a text of its own. SentencePiece tokenizers then start it with a space."""
+    context_on_next_line: bool = False
+    """Put a row's `input` right below its prompt, with no blank line between."""
+    windows: Literal["overlap", "apart", "joined"] = "overlap"
+    """Plain text's windows share one token, or none; or documents are `joined` to fill them, and see each other."""
     special_tokens: Literal["auto", "text", "tokens"] = "auto"
     """What a special token's name in the data becomes. `auto`: text in a template's prompts, else the token."""
 
@@ -163,11 +220,15 @@ class Data(Source):
         return (WeightedSource(**{name: getattr(self, name) for name in Source.model_fields}),)
 
 
-class Eval(Section):
+class Eval(Source):
     path: Text | None = None
-    """Evaluation data of its own, read with the same field names."""
+    """Evaluation data of its own. It has the training data's field names, unless any `eval.*_field` is set."""
+    config: Text | None = None
+    """Subset to evaluate on, of `eval.path` or else of `data.path`."""
     split: Text | None = None
     """Split to evaluate on, of `eval.path` or else of `data.path`."""
+    keep_apart: bool = True
+    """Train on no row that has an evaluation row's prompt. `false` holds out single rows, and leaves named data in."""
     size: Auto | Index | Share = "auto"
     """Examples, or a share of them, to evaluate on; 0 is none. `auto` holds out 5%, at most 256."""
     every: Interval = "1epoch"
@@ -180,6 +241,24 @@ class Eval(Section):
     """A regular expression. An answer is right if its last match equals the expected answer's."""
     max_tokens: Count = 256
     """The longest answer that `launch eval` generates."""
+
+    @property
+    def is_named(self) -> bool:
+        """Whether it has data of its own, rather than examples held out of the training data."""
+        return bool(self.path or self.config or self.files or self.split)
+
+    def source_beside(self, training: Source) -> Source | None:
+        """The named data. What is not said of it is as for the `training` data."""
+        if not self.is_named:
+            return None
+        own = self.model_dump(include=set(Source.model_fields), exclude_defaults=True)
+        dropped = {"weight", "split", "files"}
+        if self.path and self.path != training.path:
+            dropped |= {"config", "revision"}
+        if any(name.endswith("_field") for name in own):
+            dropped |= {name for name in Source.model_fields if name.endswith("_field")}
+            dropped |= {"roles", "only_fields", "ignore_fields"}
+        return Source(**training.model_dump(exclude=dropped) | own)
 
 
 class Train(Section):
@@ -201,6 +280,8 @@ class Train(Section):
     """The learning rate that the schedule falls to."""
     warmup: Warmup = "0"
     """Linear rise to the peak learning rate."""
+    warmup_limit: Count | None = None
+    """The most steps that the warm-up may take."""
     decay_steps: Count | None = None
     """Step by which the schedule ends. By default the last step."""
     clip: NonNegative = 1.0
@@ -209,6 +290,8 @@ class Train(Section):
     """Decoupled weight decay, on matrices but not on biases or norms."""
     betas: Annotated[tuple[Share, Share], Expects("two numbers from 0 to below 1")] = (0.9, 0.999)
     """AdamW's decay rates."""
+    epsilon: Positive = 1e-8
+    """What AdamW adds to its denominator."""
     seed: Index = 0
     """Decides the data order, the held-out examples and new weights."""
     shuffle: bool = True
@@ -217,6 +300,16 @@ class Train(Section):
     """The 8-bit ones are bitsandbytes'. `muon` leaves what is not a block's matrix to AdamW."""
     exact_embedding_state: bool = True
     """Under an 8-bit optimizer, keep the embeddings' moments in 32 bits. Rare tokens make them unstable in 8."""
+    convention: ConventionName = "launch"
+    """Whose arithmetic counts the steps, the warm-up and the held-out examples. [Import](import.md) has the details."""
+
+    @property
+    def counting(self) -> Convention:
+        return CONVENTIONS[self.convention]
+
+    def warmup_steps(self, total_steps: int) -> int:
+        steps = warmup_steps(self.warmup, self.decay_steps or total_steps, self.counting.rounds_warmup_down)
+        return steps and max(min(steps, self.warmup_limit or steps), self.counting.shortest_warmup)
 
     @property
     def chosen_optimizer(self) -> Optimizer:

@@ -29,7 +29,8 @@ def _changed(spec: Spec, names: list[str]) -> list[str]:
 
 def _check_own_task(spec: Spec) -> None:
     unread = [key for section in ("model", "data", *OBJECTIVE_SECTIONS) for key in keys_under(section)]
-    unread += ["objective", "reference", "eval.path", "eval.split", "memory.chunked_loss", "memory.packing"]
+    unread += ["objective", "reference", "memory.chunked_loss", "memory.packing"]
+    unread += [f"eval.{name}" for name in Source.model_fields]
     unread += ["speed.fused"] if spec.speed.fused is True else []
     if spec.speed.liger:
         raise Refusal("speed.liger works only for the built-in task, on CUDA.", "Remove it.")
@@ -69,21 +70,33 @@ def _check_language_model(spec: Spec) -> None:
             "model.adapter goes on training an adapter, and method=full has none.",
             "Use method=lora, or merge it with `launch export RUN` and give that folder as model.name.",
         )
+    if spec.model.train_only and spec.method != "full":
+        raise Refusal(
+            f"model.train_only chooses among the weights of a full fine-tune, and the method is {spec.method}.",
+            "Use method=full, or choose layers with lora.targets and lora.also_train.",
+        )
+    if spec.model.vocabulary_multiple > 1 and spec.method != "full":
+        raise Refusal("model.vocabulary_multiple changes the base, which adapters leave as it is.", "Use method=full.")
     sources = spec.data.sources
     if sources and (ignored := _changed(spec, [f"data.{name}" for name in Source.model_fields])):
         raise Refusal(f"{ignored[0]} belongs to data.path, and data.sources is in use.", "Set it in a source's entry.")
     if len({source.weight is None for source in sources}) > 1:
         raise Refusal("some of data.sources have a weight and some do not.", "Weigh all, or none to use each row once.")
     for source in spec.data.entries:
-        _check_fields(source)
+        _check_fields(source, "data")
+    _check_fields(spec.eval, "eval")
+    if not spec.eval.is_named and (ignored := _changed(spec, [f"eval.{name}" for name in Source.model_fields])):
+        raise Refusal(f"{ignored[0]} says how to read the evaluation's own data, and there is none.", "Set eval.path.")
 
 
-def _check_fields(source: Source) -> None:
+def _check_fields(source: Source, section: str) -> None:
     if bool(source.chosen_field) != bool(source.rejected_field):
-        raise Refusal("data.chosen_field and data.rejected_field go together.", "Set both, or neither to detect them.")
+        raise Refusal(
+            f"{section}.chosen_field and {section}.rejected_field go together.", "Set both, or neither to detect them."
+        )
     answered = source.prompt_field or source.response_field or source.chosen_field
     if (source.text_field and (answered or source.messages_field)) or (source.prompt_field and source.messages_field):
         raise Refusal(
-            "data.prompt_field, data.text_field and data.messages_field each choose a format.",
+            f"{section}.prompt_field, {section}.text_field and {section}.messages_field each choose a format.",
             "Keep one, and set the others to null.",
         )

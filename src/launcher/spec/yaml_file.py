@@ -61,6 +61,11 @@ def parse_mapping(text: str, path: Path) -> dict[str, Entry]:
     return mapping
 
 
+def check_expansion(root: yaml.Node, path: Path) -> None:
+    """Refuses another tool's YAML whose aliases expand past the limits on recipes."""
+    _Converter(path, keys_may_repeat=True).convert(root)
+
+
 def read_text(text: str, where: str) -> Any:
     """A YAML value typed on the command line."""
     try:
@@ -76,8 +81,8 @@ def bare(value: Any) -> Any:
 
 
 class _Converter:
-    def __init__(self, path: Path | str) -> None:
-        self.path = path
+    def __init__(self, path: Path | str, keys_may_repeat: bool = False) -> None:
+        self.path, self.keys_may_repeat = path, keys_may_repeat
         self.values = self.characters = 0
 
     def convert(self, node: yaml.Node, depth: int = 0) -> Any:
@@ -101,7 +106,7 @@ class _Converter:
         mapping: dict[str, Entry] = {}
         for key, value in node.value:
             name, line = str(self.convert(key, depth + 1)), key.start_mark.line + 1
-            if name in mapping:
+            if name in mapping and not self.keys_may_repeat:
                 raise Refusal(
                     f"{self.path}, line {line}: {name} is already set on line {mapping[name].line}. Keep one."
                 )

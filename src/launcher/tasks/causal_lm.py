@@ -10,12 +10,13 @@ import torch
 from torch import Tensor, nn
 
 from launcher.data.corpus import Corpus
-from launcher.data.encode import Example, Labelled, Tokens
+from launcher.data.tokens import Example, Labelled, Tokens
 from launcher.errors import Refusal
 from launcher.models import experts, hub
 from launcher.models.config import for_training, read_config
 from launcher.models.exact import hold_frozen_ones_in_fp32
 from launcher.models.load import load_mapped
+from launcher.models.partial import train_only
 from launcher.models.scores import SCORE, add_score_head
 from launcher.models.stored import stored_tensors
 from launcher.models.tiles import find_mlps
@@ -88,6 +89,8 @@ def build_language_model(
             for module in model.modules():
                 for parameter in module.parameters(recurse=False):
                     parameter.requires_grad_(module in reached and parameter.is_floating_point())
+            if spec.model.train_only:
+                train_only(model, spec.model.train_only)
         return model
 
     shares_base = spec.needs_reference and not copies_reference(spec)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from launcher.data.encode import Tokens
+from launcher.data.tokens import Tokens
 from launcher.models import experts
 from launcher.models.scores import SCORE
 from launcher.objectives import Objective

@@ -49,7 +49,7 @@ def users_errors(doing: str) -> Iterator[None]:
 
 
 def evaluation_indices(task: Task, spec: Spec) -> range:
-    return range(0 if spec.eval.size == 0 else eval_count(spec.eval.size, len(task.examples("eval")), held_out=False))
+    return range(0 if spec.eval.size == 0 else eval_count(spec, len(task.examples("eval")), is_held_out=False))
 
 
 def _import_file(path: Path) -> object:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from launcher.data.encode import Tokens
+from launcher.data.tokens import Tokens
 from launcher.errors import Refusal, first_line
 from launcher.models.load import build
 from launcher.models.shrink import shrink

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from launcher.data.encode import Tokens
+from launcher.data.tokens import Tokens
 from launcher.models.tokenizer import load_tokenizer, stop_tokens
 from launcher.plan.inputs import prepare_data
 from launcher.spec.schema import Spec

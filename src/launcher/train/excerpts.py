@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from launcher.data.encode import Example, Tokens
+from launcher.data.tokens import Example, Tokens
 from launcher.plan.estimate.memory import EXCERPT_TOKENS, EXCERPTS
 from launcher.plan.schema import Plan
 from launcher.results.outputs import Outputs

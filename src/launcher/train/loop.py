@@ -219,7 +219,7 @@ class Loop:
 
     def run(self, counters: Counters) -> bool:
         """Train to the last step or until asked to end or stop, and save a checkpoint. Returns whether it finished."""
-        spec, total, per_epoch = self.spec, self.order.total_steps, self.order.steps_per_epoch
+        spec, total = self.spec, self.order.total_steps
         before = self.evaluate() if len(self.evaluated) and counters.step == 0 else {}
         if before:
             counters.eval_loss_before, counters.eval_fingerprint = before["eval_loss"], self._eval_fingerprint()
@@ -237,8 +237,8 @@ class Loop:
                     bool(reason),
                     self.watchdog.stop_requested.is_set()
                     or (self.group.is_first and self.strategy.folder.stop_file.exists()),
-                    last or is_due(spec.eval.every, counters.step, per_epoch, now - evaluated_at),
-                    last or is_due(spec.checkpoint.every, counters.step, per_epoch, now - saved_at),
+                    last or is_due(spec.eval.every, counters.step, self.order, now - evaluated_at),
+                    last or is_due(spec.checkpoint.every, counters.step, self.order, now - saved_at),
                 ]
             )
             if counters.step == 1 and before:

@@ -8,6 +8,8 @@ from torch import Tensor
 from launcher.optimizers.base import EXACT_STATE
 from launcher.spec.schema import Train
 
+_LR_RATIO = "lr_ratio"
+
 
 class Trained(NamedTuple):
     tensor: Tensor
@@ -15,17 +17,18 @@ class Trained(NamedTuple):
     dimensions: int
     """Of the whole parameter. Only matrices decay."""
     is_embedding: bool = False
+    lr_ratio: float = 1.0
 
 
 def make_optimizer(train: Train, tensors: list[Trained]) -> torch.optim.Optimizer:
     keeps_embeddings_exact = bool(train.chosen_optimizer.opaque_format) and train.exact_embedding_state
-    groups: dict[tuple[float, bool], list[Tensor]] = {}
-    for tensor, dimensions, is_embedding in tensors:
-        kind = train.weight_decay if dimensions > 1 else 0.0, is_embedding and keeps_embeddings_exact
+    groups: dict[tuple[float, bool, float], list[Tensor]] = {}
+    for tensor, dimensions, is_embedding, lr_ratio in tensors:
+        kind = train.weight_decay if dimensions > 1 else 0.0, is_embedding and keeps_embeddings_exact, lr_ratio
         groups.setdefault(kind, []).append(tensor)
     settings: list[dict[str, Any]] = [
-        {"params": members, "weight_decay": decay, **({EXACT_STATE: True} if is_exact else {})}
-        for (decay, is_exact), members in groups.items()
+        {"params": members, "weight_decay": decay, "eps": train.epsilon, _LR_RATIO: lr_ratio, EXACT_STATE: is_exact}
+        for (decay, is_exact, lr_ratio), members in groups.items()
     ]
     optimizer: torch.optim.Optimizer = train.chosen_optimizer.build(settings, train.betas)
     return optimizer
@@ -44,7 +47,7 @@ def clear_moments(optimizer: torch.optim.Optimizer, names: tuple[str, ...]) -> N
 
 def set_learning_rate(optimizer: torch.optim.Optimizer, rate: float) -> None:
     for group in optimizer.param_groups:
-        group["lr"] = rate
+        group["lr"] = rate * group[_LR_RATIO]
 
 
 def set_update_count(optimizer: torch.optim.Optimizer, updates: int) -> None:

@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM
 from launcher.check import fake_cuda, tiny
 from launcher.check.bench import Bench
 from launcher.check.result import Result, Skipped, attempt, require
-from launcher.data.encode import Tokens
+from launcher.data.tokens import Tokens
 from launcher.models.adapters import add_adapters, lora_layers
 from launcher.models.config import for_training
 from launcher.models.load import build

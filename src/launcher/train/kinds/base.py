@@ -38,7 +38,9 @@ class Kind(ABC):
         """With what the model's own files decide. A run that has begun keeps what they decided then."""
         return spec
 
-    def prepare(self, spec: Spec, progress: Progress | None = None, begun: Plan | None = None) -> Prepared | None:
+    def prepare(
+        self, spec: Spec, progress: Progress | None = None, begun: Plan | None = None, allow_changes: bool = False
+    ) -> Prepared | None:
         """The tokenised data, where that is ours to make. `begun` is the plan of the run that goes on."""
         return None
 

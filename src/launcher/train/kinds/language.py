@@ -34,10 +34,14 @@ class Language(Kind):
             hub.complete_snapshot(spec.model.name or "", spec.model.revision)
         return spec if has_begun else starting_point.settled(spec)
 
-    def prepare(self, spec: Spec, progress: Progress | None = None, begun: Plan | None = None) -> Prepared:
+    def prepare(
+        self, spec: Spec, progress: Progress | None = None, begun: Plan | None = None, allow_changes: bool = False
+    ) -> Prepared:
         from launcher.plan import inputs
 
-        return inputs.data_to_go_on_with(spec, begun, progress) if begun else inputs.prepare_data(spec, progress)
+        if begun:
+            return inputs.data_to_go_on_with(spec, begun, progress, allow_changes)
+        return inputs.prepare_data(spec, progress)
 
     def fetch(self, spec: Spec, prepared: Prepared | None, has_begun: bool = False) -> list[str]:
         from launcher.plan import inputs, starting_point

@@ -50,7 +50,8 @@ class Strategy(ABC):
         self.embeddings = {name for name, each in root.model.named_parameters() if each in tables}
 
     def for_optimizer(self, name: str, tensor: Tensor) -> Trained:
-        return Trained(tensor, len(self.shapes[name]), name in self.embeddings)
+        lr_ratio = self.plan.spec.lora.b_lr_ratio if ".lora_B." in name else 1.0
+        return Trained(tensor, len(self.shapes[name]), name in self.embeddings, lr_ratio)
 
     def shard(self, block: nn.Module) -> None:  # noqa: B027
         """Called for each block as soon as it is on the device."""

@@ -1,0 +1,1 @@
+"""Axolotl and LLaMA-Factory as judges of `launch import`."""
