@@ -76,10 +76,18 @@ def test_the_frozen_part_is_read_from_the_base_so_a_changed_base_is_refused(runs
 
 
 def test_the_plan_counts_the_chosen_weights_and_refuses_what_names_none(world):
-    block = sum(each.numel() for each in reference.load(world.model).model.layers[0].parameters())
-    job = [*world.basics, "hardware=cpu", "method=full"]
-    assert plan(*job, "model.train_only=spread:1")["model"]["trainable"] == block
+    """The planner keeps only one block of each kind, so this model has many."""
+    deep = tiny.save_model(Path("deep"), num_hidden_layers=12)
+    layer = reference.load(deep).model.layers[0]
+    block, up = sum(each.numel() for each in layer.parameters()), layer.mlp.up_proj.weight
+    job = [*world.basics, f"model.name={deep}", "hardware=cpu", "method=full"]
+    counts = {"spread:4": 4 * block, "last:5,first:2": 7 * block, r"model\.layers\.[35]\.mlp\.up": 2 * up.numel()}
+    assert {each: plan(*job, f"model.train_only={each}")["model"]["trainable"] for each in counts} == counts
+    adapted = plan(*job, "method=lora", "lora.r=2", "lora.targets=layers.3.mlp.up_proj,^.*[57].mlp.up_proj,^lm_he.d")
+    assert adapted["model"]["trainable"] == 3 * 2 * sum(up.shape) + 2 * (up.shape[1] + len(tiny.tokenizer()))
+    assert not adapted["chunked_loss"]
     assert "no weight's name starts like that" in refused("plan", *job, "model.train_only=layers")
+    assert "would grow the embeddings" in refused(*job, "method=lora", "model.vocabulary_multiple=32")
     assert "Use method=full" in refused("plan", *job, "method=lora", "model.train_only=last:1")
 
 

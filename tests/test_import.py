@@ -210,6 +210,13 @@ def test_llama_factory_reads_only_declared_columns_in_the_layout_that_it_names(s
         assert shown(None, *tokens, tokenizer=tokenizer) == [expected]
 
 
+def test_llama_factory_trains_the_answers_of_a_declared_history(shown):
+    save("data/rows.jsonl", lines([{"instruction": "Q", "output": "A", "history": [["H", "J"]]}]))
+    from_config(FACTORY, entry={"columns": {"prompt": "instruction", "response": "output", "history": "history"}})
+    trained = shown(None, "recipe=recipe.yaml", "model.chat_template=plain", "model.eos_token=null")
+    assert trained == ["<s>User:\nH\nAssistant:\n⟦J</s>⟧\nUser:\nQ\nAssistant:\n⟦A</s>⟧"]
+
+
 def test_a_templates_file_is_found_from_where_the_config_was_run():
     save("mine.jinja", "{{ messages }}")
     assert from_config(BASE | {"chat_template_jinja": "mine.jinja"})[0].model.chat_template == "{{ messages }}"

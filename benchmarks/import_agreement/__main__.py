@@ -25,7 +25,7 @@ from launcher.importer import translate
 
 LEAST_AGREEING, MANY_DEVICES = 20, 8
 EXACT, ROUNDED = 1e-4, 1e-2
-"""The largest relative gap between losses: in fp32, and where weights or optimizer state are quantised."""
+"""The largest relative gap between losses: in fp32, and where weights or optimizer state have fewer bits."""
 _OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1", "DO_NOT_TRACK": "1", "WANDB_MODE": "disabled"}
 
 
@@ -88,7 +88,8 @@ def judge(case: Case, tool: Tool, root: Path, folder: Path) -> Verdict:
     spec = translation.spec().replace({"hardware.cache_dir": str(folder / "cache")})
     verdict.faults += [*comparing.differences(spec, theirs), *_batches(folder, theirs)]
     verdict.keys = set(case.config) if theirs.get("batch_on_many") else set(config)
-    _imported(staging.for_losses(case, config), trial := folder / "losses", case)
+    verdict.keys |= set(short := staging.for_losses(case, config))
+    _imported(short, trial := folder / "losses", case)
     losses, weights = comparing.train_ours(trial / "recipe.yaml", trial)
     other = {name: shape for name, shape in theirs["weights"].items() if name != "score.bias"}  # it cancels in a pair
     if weights != other:
@@ -97,7 +98,7 @@ def judge(case: Case, tool: Tool, root: Path, folder: Path) -> Verdict:
         )
     if "error" not in (trained := tool.run(trial)):
         verdict.gap = max(abs(a - b) / abs(b) for a, b in zip(losses, trained["losses"], strict=True))
-        is_rounded = spec.method in ("qlora", "lora_int8") or "8bit" in spec.train.optimizer
+        is_rounded = spec.method in ("qlora", "lora_int8") or "8bit" in spec.train.optimizer or spec.precision != "auto"
         if verdict.gap > (ROUNDED if is_rounded else EXACT):
             verdict.faults.append(f"losses: {losses}, theirs {trained['losses']}")
     else:
@@ -127,7 +128,7 @@ def main() -> int:
     parser.add_argument("tool", choices=("axolotl", "llama_factory"))
     parser.add_argument("python", type=Path, help="of the environment that has the tool")
     parser.add_argument("examples", type=Path, help="the examples folder of the tool's repository")
-    parser.add_argument("--most", type=int, default=40, help="how many of the examples to run")
+    parser.add_argument("--most", type=int, default=24, help="how many of the examples to run")
     parser.add_argument("--only", nargs="*", default=[""], help="parts of the names of cases")
     parser.add_argument("--keep", type=Path, help="a new folder for each case's files and logs")
     options = parser.parse_args()

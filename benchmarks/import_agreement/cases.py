@@ -12,7 +12,10 @@ from benchmarks.import_agreement import world
 from benchmarks.import_agreement.staging import Case
 from launcher.importer import axolotl_data, llama_factory_data, translate
 
-_NOT_OF_THE_RUN = {"revision_of_model", "model_revision", "use_wandb", "use_mlflow", "use_tensorboard", "report_to"}
+# Keys that say where things are or go, and keys that are only ever derived, flagged or refused.
+_NOT_COMPARED = {"revision_of_model", "model_revision", "use_wandb", "use_mlflow", "use_tensorboard", "report_to"}
+_NOT_COMPARED |= {"deepspeed", "plugins", "tokenized_path", "pretraining_dataset", "process_reward_model"}
+_NOT_COMPARED |= {"tensor_model_parallel_size", "pipeline_model_parallel_size"}
 _CHATS = [{"path": "chats", "type": "chat_template"}]
 _AXOLOTL: dict[str, Any] = {"base_model": "tiny", "datasets": _CHATS, "learning_rate": 1e-4, "num_epochs": 3}
 _AXOLOTL |= {"micro_batch_size": 2, "gradient_accumulation_steps": 2}
@@ -44,9 +47,9 @@ def _adapter(root: Path, eos: str) -> str:
 
 
 def axolotl_cases(root: Path) -> list[Case]:
-    (template := root / "template.jinja").write_text(world.OWN_TEMPLATE.replace("m.role", "m.role | upper"))
+    (template := root / "template.jinja").write_text(world.OWN_TEMPLATE.replace("<|im_start|>", "<|user|>"))
     alpaca, linear = [{"path": "rows", "type": "alpaca"}], _LORA | {"lora_target_linear": True}
-    thinking = [_CHATS[0] | {"field_thinking": "why", "template_thinking_key": "thinking"}]
+    thinking = [_CHATS[0] | {"field_thinking": "thinking", "template_thinking_key": "thinking"}]
     mlp = ["q_proj", "gate_proj", "up_proj", "down_proj"]
     changes: dict[str, dict[str, Any]] = {
         **{f"template {name}": {"chat_template": name} for name in axolotl_data.TEMPLATES},
@@ -92,6 +95,12 @@ def axolotl_cases(root: Path) -> list[Case]:
         "its own evaluation data": {"test_datasets": [_CHATS[0] | {"field_messages": "turns"}], "evals_per_epoch": 3},
         "selection": {"min_sample_len": 45, "dataset_exact_deduplication": True, "eta_min": 1e-3, "adam_eps": 0.1},
         "in order": {"curriculum_sampling": True, "sample_packing": True, "sample_packing_sequentially": True},
+        "8 bits": linear | {"load_in_8bit": True, "optimizer": "paged_adamw_32bit", "trust_remote_code": True},
+        "reward": {
+            "reward_model": True,
+            "num_labels": 1,
+            "datasets": [{"path": "x", "type": "bradley_terry.chat_template"}],
+        },
         "DPO": linear | {"rl": "dpo", "rl_beta": 0.3, "datasets": [{"path": "pairs", "type": "chat_template.default"}]},
         "DPO in full": {"rl": "dpo", "dpo_beta": 0.2, "datasets": [{"path": "pairs", "type": "chat_template.default"}]},
     }
@@ -107,7 +116,7 @@ def factory_cases(root: Path) -> list[Case]:
         **{f"columns: {name}": {"dataset": name} for name in ("plain", "whole", "renamed", "no_input")},
         "the last turn": {"dataset": "chats", "mask_history": True},
         "prompts too": {"train_on_prompt": True, "max_samples": 50, "seed": 3},
-        "neat packing": {"neat_packing": True, "flash_attn": "sdpa"},
+        "neat packing": {"neat_packing": True, "packing": True},
         "warmup_stable_decay": _ADAM | {"lr_scheduler_type": "warmup_stable_decay", "warmup_ratio": 0.1},
         "held out": evaluating | {"val_size": 0.07, "save_total_limit": 2, "save_steps": 20, "optim": "adamw_8bit"},
         "its own evaluation data": evaluating | {"eval_dataset": "renamed", "warmup_steps": 7},
@@ -128,14 +137,18 @@ def factory_cases(root: Path) -> list[Case]:
         "router loss": {"finetuning_type": "full", "moe_aux_loss_coef": 0.5, "gradient_accumulation_steps": 1},
         "DPO from an adapter": pairs | {"adapter_name_or_path": adapter},
         "DPO with a reference": pairs | {"ref_model": str(world.model_folder(root, "tied", False, "<|eot_id|>"))},
+        "pure bf16": {"finetuning_type": "full", "pure_bf16": True},
         "ORPO": pairs | {"pref_loss": "orpo"},
         "KTO's weights": {"stage": "kto", "dataset": "verdicts", "kto_chosen_weight": 2.0, "kto_rejected_weight": 0.5},
     }
-    return [Case("llama_factory", name, _FACTORY | each, _CATALOGUE) for name, each in changes.items()]
+    return [
+        Case("llama_factory", name, _FACTORY | each, _CATALOGUE, has_long_rows="mask_history" not in each)
+        for name, each in changes.items()
+    ]
 
 
 def carried_keys(tool: str) -> set[str]:
-    """Each key that the importer looks for under any method and objective, but those that say where things are."""
+    """Each key that the importer looks for under any method and objective."""
     variants: list[dict[str, Any]] = [
         _AXOLOTL,
         _AXOLOTL | _LORA,
@@ -146,4 +159,4 @@ def carried_keys(tool: str) -> set[str]:
         variants = [_FACTORY | {"stage": stage} for stage in ("sft", "dpo", "kto")]
         variants.append(_FACTORY | {"finetuning_type": "freeze"})
     known = {key for each in variants for key in translate(Path("config.yaml"), 1, json.dumps(each)).known}
-    return known - _NOT_OF_THE_RUN
+    return known - _NOT_COMPARED - (set() if tool == "axolotl" else {"context_parallel_size"})

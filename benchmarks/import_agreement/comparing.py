@@ -2,16 +2,17 @@
 
 import math
 import re
-import subprocess
-import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import redirect_stdout
+from io import StringIO
 from pathlib import Path
 from typing import Any
 
 from safetensors.torch import save_file
 
 from benchmarks.common import read_lines
+from launcher.cli.main import dispatch
 from launcher.data.order import Order
 from launcher.plan.inputs import prepare_data
 from launcher.results.weights import SavedTensors
@@ -57,8 +58,7 @@ def differences(spec: Spec, theirs: dict[str, Any]) -> Iterator[str]:
         own = sum((_ours(getattr(corpus, name), scores) for name in names), Counter[Sequences]())
         other = sum((_theirs(theirs[name], scores) for name in names), Counter[Sequences]())
         if own != other:
-            first = [next(iter(some), None) for some in (own - other, other - own)]
-            yield f"tokens: {(own - other).total()} only ours, {(other - own).total()} only theirs; first {first}"
+            yield f"tokens: {(own - other).total()} only ours, {(other - own).total()} only theirs"
     pairs = {"lora dropout": (spec.lora.dropout, theirs["lora_dropout"]), "clip": (train.clip, theirs["clip"])}
     pairs |= {"weight decay": (train.weight_decay, theirs["weight_decay"])}
     found: dict[str, tuple[Any, Any]] = {**pairs, "Adam": ([*train.betas, train.epsilon], theirs["adam"])}
@@ -69,6 +69,8 @@ def differences(spec: Spec, theirs: dict[str, Any]) -> Iterator[str]:
         yield f"held out: {len(corpus.eval)}, theirs {len(theirs['eval'])}"
     if not is_packed:  # packed, the number of steps depends on how well each program fills them
         found |= {"batch": (train.global_batch_size, theirs["batch"]), "steps": (data.steps, theirs["steps"])}
+        if _theirs(theirs["train"], scores).total() < len(theirs["train"]):  # it keeps rows with nothing to train
+            del found["steps"]
         for name, interval in {"eval_every": spec.eval.every, "save_every": spec.checkpoint.every}.items():
             found |= {name: (_first_due(interval, order), theirs[name])} if theirs[name] and interval != "30min" else {}
     yield from (f"{name}: {own}, theirs {other}" for name, (own, other) in found.items() if own != other)
@@ -79,13 +81,10 @@ def differences(spec: Spec, theirs: dict[str, Any]) -> Iterator[str]:
 
 def train_ours(recipe: Path, folder: Path) -> tuple[list[float], dict[str, list[int]]]:
     """The losses and the trained weights' shapes. Step 1 has a rate of 0, so its checkpoint is the starting point."""
-    settings = ["hardware=cpu", "precision=fp32", "checkpoint.every=1steps", "checkpoint.keep=9"]
+    settings = ["hardware=cpu", "checkpoint.every=1steps", "checkpoint.keep=9"]
     settings += [f"output_dir={folder / 'run'}", f"hardware.cache_dir={folder / 'cache'}"]
-    done = subprocess.run(
-        [sys.executable, "-m", "launcher", f"recipe={recipe}", *settings], capture_output=True, text=True
-    )
-    if done.returncode:
-        raise RuntimeError(" ".join(done.stderr.split())[-400:])
+    with redirect_stdout(StringIO()):
+        dispatch([f"recipe={recipe}", *settings])
     saved = SavedTensors(folder / "run/checkpoints/step-1")
     weights = {name.replace(".default", ""): saved.tensor(_POLICY + name) for name in saved.names(_POLICY)}
     drawn = {

@@ -124,6 +124,16 @@ def _record(folder: Path, run: Callable[[Path], None]) -> dict[str, Any]:
         found["losses"][at] += float(loss)
         return loss
 
+    count = transformers.Trainer._get_num_items_in_batch
+
+    def counting_targets(trainer: Any, batches: list[Any], *arguments: Any) -> Any:
+        """Some versions divide by the labels, though nothing predicts the first. That only scales the loss."""
+        for batch in batches:
+            if "labels" in batch:
+                batch["labels"][:, 0] = -100
+        return count(trainer, batches, *arguments)
+
+    transformers.Trainer._get_num_items_in_batch = counting_targets
     transformers.Trainer.train, transformers.Trainer.training_step = recording_train, recording_step
     try:
         run(folder / "config.yaml")
@@ -159,7 +169,12 @@ def _llama_factory() -> Callable[[Path], dict[str, Any]]:
 
     for template in TEMPLATES.values():  # some ask for an image processor even on text, and the tiny model has none
         template.mm_plugin = get_mm_plugin("base")
-    return lambda folder: _record(folder, lambda file: run_exp(yaml.safe_load(file.read_text(encoding="utf-8"))))
+
+    def run(file: Path) -> None:
+        sys.argv = ["llamafactory-cli", str(file)]
+        run_exp()
+
+    return lambda folder: _record(folder, run)
 
 
 def main() -> None:

@@ -33,7 +33,6 @@ _DROPPED = (
 _DROPPED += (
     "use_wandb",
     "use_tensorboard",
-    "pure_bf16",
     "model_quantization_config",
     "model_quantization_config_kwargs",
 )
@@ -49,6 +48,7 @@ class Case:
     config: dict[str, Any]
     catalogue: dict[str, Any] = field(default_factory=dict)
     model: str | None = None
+    has_long_rows: bool = True
 
     @property
     def is_axolotl(self) -> bool:
@@ -75,11 +75,13 @@ def _model(case: Case, root: Path) -> str:
     return str(world.model_folder(root, name, "Llama" in str(config.get("tokenizer_type")), eos))
 
 
-def _axolotl_rows(entry: dict[str, Any], parts: dict[str, Any]) -> dict[str, Any]:
+def _axolotl_rows(entry: dict[str, Any], parts: dict[str, Any], has_no_system: bool) -> dict[str, Any]:
     kind, mapped = str(entry.get("type")), entry.get("message_property_mappings") or {}
     role = mapped.get("role") or entry.get("message_field_role", "role")
     content = mapped.get("content") or entry.get("message_field_content", "content")
     turns = world.messages(parts, role, content, *(("human", "gpt") if role == "from" else ("user", "assistant")))
+    if has_no_system:
+        turns = [turn for turn in turns if turn[role] != "system"]
     if kind.startswith("alpaca"):
         return {"instruction": parts["prompt"], "input": parts["input"], "output": parts["answer"], "system": "Unread."}
     if kind == "completion":
@@ -131,14 +133,17 @@ def _factory_rows(entry: dict[str, Any], parts: dict[str, Any]) -> dict[str, Any
 
 def _with_rows(case: Case, config: dict[str, Any], folder: Path, count: int) -> None:
     if case.is_axolotl:
+        has_no_system = config.get("chat_template") == "gemma"  # which refuses one
         entries = [*config["datasets"], *config.get("test_datasets", [])]
         for seed, entry in enumerate(entries):
-            rows = [_axolotl_rows(entry, parts) for parts in world.exchanges(count, seed)]
+            rows = [
+                _axolotl_rows(entry, parts, has_no_system) for parts in world.exchanges(count, seed, case.has_long_rows)
+            ]
             for key in ("name", "data_files", "revision", "ds_type"):
                 entry.pop(key, None)
             # A slice such as train[:20%] is kept, so it gets more rows to cut from.
             rows += [
-                _axolotl_rows(entry, parts)
+                _axolotl_rows(entry, parts, has_no_system)
                 for parts in world.exchanges(4 * count * ("[" in str(entry.get("split"))) + 1, 99)
             ][:-1]
             entry["path"] = world.write(folder / f"rows-{seed}.jsonl", rows)
@@ -153,7 +158,8 @@ def _with_rows(case: Case, config: dict[str, Any], folder: Path, count: int) -> 
             if key in ("formatting", "ranking", "columns", "tags")
         }
         world.write(
-            folder / f"data/{name}.jsonl", [_factory_rows(entry, each) for each in world.exchanges(count, seed)]
+            folder / f"data/{name}.jsonl",
+            [_factory_rows(entry, each) for each in world.exchanges(count, seed, case.has_long_rows)],
         )
         catalogue[name] = entry | {"file_name": f"{name}.jsonl"}
     (folder / "data/dataset_info.json").write_text(json.dumps(catalogue), encoding="utf-8")
@@ -171,10 +177,13 @@ def staged(case: Case, root: Path, folder: Path) -> dict[str, Any]:
             "dataset_prepared_path": str(folder / "prepared"),
         }
         config |= {"eval_sample_packing": False} | ({"min_sample_len": 45} if "min_sample_len" in config else {})
+        if config.get("max_steps"):  # as with real data, the epochs alone would take more steps
+            config["num_epochs"] = max(config.get("num_epochs", 1), config["max_steps"])
+        config |= dict.fromkeys(("lora_mlp_kernel", "lora_qkv_kernel", "lora_o_kernel"), False)
         per_device = "micro_batch_size"
     else:
         config |= {"model_name_or_path": _model(case, root), "cutoff_len": world.MAX_LENGTH}
-        config |= {"use_cpu": True, "report_to": "none"}
+        config |= {"use_cpu": True, "disable_gradient_checkpointing": True, "report_to": "none"}
         per_device = "per_device_train_batch_size"
     config[per_device] = min(config.get(per_device, 1), 2)
     if "gradient_accumulation_steps" in config:
@@ -187,11 +196,17 @@ def for_losses(case: Case, config: dict[str, Any]) -> dict[str, Any]:
     """Without what is drawn at random, and with a rate at which six steps move the loss."""
     random_or_slow = ("val_", "eval", "early_", "save", "test_datasets", "lora_dropout", "sample_packing")
     random_or_slow += ("num_epochs", "num_train_epochs", "neat_packing", "warmup")
+    random_or_slow += ("packing",) if config.get("neat_packing") else ()
     config = {key: value for key, value in config.items() if not key.startswith(random_or_slow)}
     config |= {"max_steps": STEPS, "learning_rate": RATE, "warmup_steps": 2, "logging_steps": 1, "save_strategy": "no"}
+    config |= {key: "constant_with_warmup" for key, value in config.items() if value == "constant"}
+    if config.get("stage") == "kto":
+        # Its baseline is of a micro-batch, with answers from the data set's previous rows. So those are all one step.
+        config |= {"per_device_train_batch_size": 6, "gradient_accumulation_steps": 1, "max_samples": 6}
     if not case.is_axolotl:
         return config | {"disable_shuffling": True}
     # Axolotl averages the means of its micro-batches, so its loss is the step's own only where there is one.
-    rows = config.pop("batch_size", None) or config["micro_batch_size"] * config.get("gradient_accumulation_steps", 1)
+    config.pop("batch_size", None)
+    rows = config["micro_batch_size"] * config.get("gradient_accumulation_steps", 1)
     config |= {"micro_batch_size": rows, "gradient_accumulation_steps": 1}
     return config | {"curriculum_sampling": True, "shuffle_merged_datasets": False}

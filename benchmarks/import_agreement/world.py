@@ -84,11 +84,11 @@ def model_folder(root: Path, name: str, is_sentencepiece: bool, eos: str) -> Pat
     return folder
 
 
-def exchanges(count: int, seed: int) -> list[dict[str, Any]]:
+def exchanges(count: int, seed: int, has_long_rows: bool = True) -> list[dict[str, Any]]:
     """Parts to make any format of. Some rows are too long, in the prompt, the answer or both, and one is repeated."""
     draw, rows = random.Random(seed), []
     for number in range(count):
-        long_prompt, long_answer = number % 23 in (7, 15), number % 23 in (11, 15)
+        long_prompt, long_answer = (has_long_rows and number % 23 in some for some in ((7, 15), (11, 15)))
         rows.append(
             {
                 "system": _sentence(draw, 5) if number % 3 == 0 else "",

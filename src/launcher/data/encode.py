@@ -290,7 +290,7 @@ class Encoder:
     def _shorter(self, example: tuple[Uncut, ...], read: _Read) -> Example | None:
         limit, choice = self.data.max_length, self.data.too_long
         if choice == "shorten":
-            return too_long.shortened(example, limit, from_last=self.data.train_on == "last")
+            return too_long.shortened(example, limit)
         # A score or a plain text has no answer whose end a cut would take.
         is_plain_text = read.given is not None and read.given.trained[1:].all()
         if choice == "cut" or self.scores or is_plain_text:

@@ -181,7 +181,11 @@ class _RowReader:
             reply = self._without_repeated_prompt(prompt[-1].content, reply[0], part)
         if not reply:
             raise Dropped("blank response")
-        return self._dialogue(joined(prompt, self._with_reasoning(reply), self.remarks.notices, last_only=not whole))
+        messages = joined(prompt, self._with_reasoning(reply), self.remarks.notices, last_only=not whole)
+        if self.train_on == "history" and whole:
+            before, own = messages[: -len(reply)], messages[-len(reply) :]
+            messages = [*(replace(each, trained=each.role == "assistant") for each in before), *own]
+        return self._dialogue(messages)
 
     def _without_repeated_prompt(self, asked: str, reply: Message, part: str) -> list[Message]:
         """One response may well quote its prompt. Where both of a pair start with it, they are whole texts."""
@@ -222,7 +226,10 @@ class _RowReader:
             self.remarks.notices.add(Notice.REASONING_UNOPENED)
         if sum(len(each.content) + len(each.reasoning) for each in messages) > LARGEST_ROW:
             raise too_large(self.row.where)
-        if self.train_on != "responses":  # where every token is trained, the example is the last turn and its prompt
+        if self.train_on in (
+            "last",
+            "all",
+        ):  # where every token is trained, the example is the last turn and its prompt
             messages = [*(replace(each, trained=False) for each in messages[:-1]), messages[-1]]
         if (system := self._system()).strip():
             if messages[0].role != "system":

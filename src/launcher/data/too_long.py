@@ -47,13 +47,12 @@ def _shares(prompt: int, response: int, room: int) -> tuple[int, int]:
     return min(prompt, room - response), response
 
 
-def shortened(example: tuple[Uncut, ...], limit: int, from_last: bool) -> Example:
-    """Prompt and response each lose their end. Earlier exchanges are served first, or the later ones `from_last`."""
+def shortened(example: tuple[Uncut, ...], limit: int) -> Example:
+    """Prompt and response each lose their end. Earlier exchanges are served first."""
     exchanges = [_exchanges(sequence) for sequence in example]
     kept: list[list[range]] = [[] for _ in example]
     room = limit
-    together = list(zip(*exchanges, strict=False))
-    for sides in reversed(together) if from_last else together:
+    for sides in zip(*exchanges, strict=False):
         if room <= 0:
             break
         prompt, response = _shares(len(sides[0][0]), max(len(answered) for _, answered in sides), room)

@@ -110,8 +110,11 @@ def _objective(found: Translation) -> None:
 
 def _batch(found: Translation) -> None:
     per_device = found.take("micro_batch_size", 1, int) or 1
-    whole = found.take("batch_size", per_device, int)
-    accumulation = found.take("gradient_accumulation_steps", whole // per_device, int)
+    accumulation = found.take("gradient_accumulation_steps", 1, int) or 1
+    if (whole := found.take("batch_size", 0, int)) not in (0, per_device * accumulation):
+        found.notes.append(f"Axolotl does not accumulate up to batch_size. It only counts its steps as if of {whole}.")
+        share = per_device * accumulation / whole
+        found.recipe |= {"train.epochs": share * found.recipe["train.epochs"]} if "train.epochs" in found.recipe else {}
     sharing = (found.take("context_parallel_size", 1, int) or 1) * (found.take("tensor_parallel_size", 1, int) or 1)
     is_packed = found.take("sample_packing", False, bool) and "objective" not in found.recipe
     trainer.carry_batch(found, per_device, accumulation, sharing, is_packed)
@@ -129,13 +132,15 @@ def _schedule(found: Translation) -> None:
         found.set("train.warmup_limit", 100)
     else:
         found.set("train.warmup", trainer.warmup(steps or 0, ratio if steps is None else 0))
+    if "train.steps" in found.recipe and "%" in found.recipe.get("train.warmup", ""):
+        found.notes.append("The warm-up is a share of max_steps. If num_epochs gives fewer, Axolotl takes it of those.")
     trainer.carry_optimisation(found, "optimizer", "lr_scheduler", {"cosine": "cosine"} | trainer.SCHEDULES)
     floor = found.take("cosine_min_lr_ratio", 0, float) * found.recipe.get("train.lr", 0)
     found.set("train.min_lr", floor if floor and found.recipe.get("train.schedule") == "cosine" else None)
     for theirs, ours in {"saves_per_epoch": "checkpoint.every", "evals_per_epoch": "eval.every"}.items():
         if (times := found.take(theirs, 0, float)) <= 0:
             found.set(ours, None)
-        elif "train.steps" in found.recipe:  # it divides the steps by num_epochs all the same
+        elif "train.steps" in found.recipe or "batch_size" in found.left:  # it divides its steps by num_epochs
             found.set(ours, trainer.percent(min(1.0, 1 / (times * (float(epochs) or 1)))))
         else:
             found.set(ours, f"{int(1e4 / times) / 1e4:g}epochs")
@@ -154,7 +159,7 @@ def translate(found: Translation) -> None:
     changes = found.take("model_config", {}, dict) | found.take("overrides_of_model_config", {}, dict)
     found.set("model.router_loss", changes.pop("output_router_logits", None) or None)
     found.set("model.config", changes or None)
-    for step in (_objective, _weights, carry_tokens, carry_data, _batch, _schedule):
+    for step in (_objective, _weights, carry_tokens, carry_data, _schedule, _batch):
         step(found)
     trackers = {"wandb": found.take("use_wandb", found.left.get("wandb_project"))}
     trackers |= {name: found.take(f"use_{name}") for name in ("tensorboard", "mlflow")}

@@ -160,7 +160,7 @@ def carry_tokens(found: Translation) -> None:
     if found.recipe["method"] == "full" or found.recipe.get("lora.untie_head"):
         added = [*(special[name] for name in special if f"model.{name}" in found.recipe), *added]
     found.set("model.add_tokens", list(dict.fromkeys(filter(None, added))) or None)
-    if found.recipe["method"] == "full" and found.take("resize_token_embeddings_to_32x", False, bool):
+    if found.take("resize_token_embeddings_to_32x", False, bool):
         found.set("model.vocabulary_multiple", 32)
     if isinstance(words := found.take("tokens", [], (list, dict)), dict):
         found.lack("tokens", words, "Axolotl takes a list here. These belong under special_tokens")

@@ -87,13 +87,15 @@ def _batch(found: Translation, is_text: bool) -> None:
     per_device = found.take("per_device_train_batch_size", 8, int)
     accumulation, sharing = found.take("gradient_accumulation_steps", 1, int), 1
     for name in _SHARING_A_ROW:
-        sharing *= found.take(name, 1, int) or 1
+        if (size := found.take(name, 1, int) or 1) > 1:
+            found.lack(name, size, "It needs Megatron. The batch is that of devices that share their rows")
+        sharing *= size
     is_neat, asks = found.take("neat_packing", False, bool), found.take("packing", kind=bool)
     is_packed = (is_neat or asks) and found.recipe.get("objective") in (None, "dft") and not is_text
     if is_neat or asks:  # it keeps a place for one token of padding
         found.recipe["data.max_length"] -= 1
     if is_text and asks is not False:
-        found.recipe["data.windows"] = "joined"
+        found.recipe |= {"data.windows": "joined", "data.min_length": found.recipe["data.max_length"]}
     elif is_text:
         found.lack("packing", False, "It cuts each text. The recipe trains the rest too")
     elif is_packed and not is_neat:

@@ -114,4 +114,10 @@ def carry_data(found: Translation, is_text: bool) -> None:
         return
     found.recipe |= {"data.too_long": "shorten", "data.tokenise_apart": True, "data.context_on_next_line": True}
     everything, last = found.take("train_on_prompt", False, bool), found.take("mask_history", False, bool)
-    found.set("data.train_on", "all" if everything else "last" if last else None)
+    has_history = any("history" in source.get("only_fields", ()) for source in sources)
+    found.set("data.train_on", "all" if everything else "last" if last else "history" if has_history else None)
+    if (everything or last) and (has_history or any("messages_field" in source for source in sources)):
+        found.recipe["data.too_long"] = "refuse"
+        found.notes.append(
+            "It shortens a long dialogue turn by turn. The recipe refuses one, unless data.too_long is set."
+        )

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -103,9 +104,10 @@ def scale_by_root_of_rank(found: Translation) -> None:
 
 
 def carry_whole_modules(found: Translation, names: Sequence[str]) -> None:
-    """peft trains a copy of each, so tied embeddings part."""
-    found.set("lora.also_train", list(names) or None)
-    found.set("lora.untie_head", any(name.endswith(("embed_tokens", "lm_head")) for name in names) or None)
+    """peft trains a copy of each, so tied embeddings part. It takes `norm` to mean `input_layernorm` too."""
+    embeddings = ("embed_tokens", "lm_head")
+    found.set("lora.also_train", [name if name in embeddings else f"^.*{re.escape(name)}" for name in names] or None)
+    found.set("lora.untie_head", any(name.endswith(embeddings) for name in names) or None)
 
 
 def carry_length(found: Translation, epochs: str, default_epochs: float) -> None:

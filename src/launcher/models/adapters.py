@@ -38,16 +38,16 @@ class _ScaledWhileNarrow:
         return orig_weight + update.to(orig_weight.dtype)
 
 
-def _matches(name: str, wanted: Sequence[str]) -> bool:
+def matches(name: str, wanted: Sequence[str]) -> bool:
     """By its last parts, or by a regular expression for the whole of it."""
     patterns = [each for each in wanted if each.startswith("^")]
     is_named = any(name == each or name.endswith("." + each) for each in wanted)
     return is_named or any(re.fullmatch(each, name) or re.fullmatch(each, text_name(name)) for each in patterns)
 
 
-def _refuse_unmatched(key: str, wanted: Sequence[str], names: Sequence[str]) -> None:
+def refuse_unmatched(key: str, wanted: Sequence[str], names: Sequence[str]) -> None:
     for each in wanted:
-        if not any(_matches(name, [each]) for name in names):
+        if not any(matches(name, [each]) for name in names):
             leaves = dict.fromkeys(leaf for name in names if not (leaf := name.rpartition(".")[2]).isdigit())
             raise Refusal(f"{key} names {each!r}, and the model has no such layer.", f"It has: {', '.join(leaves)}.")
 
@@ -55,8 +55,8 @@ def _refuse_unmatched(key: str, wanted: Sequence[str], names: Sequence[str]) -> 
 def fully_trained(model: nn.Module, lora: Lora) -> list[str]:
     """Modules of `lora.also_train` and a score head, with any that share their weights."""
     modules = {name: module for name, module in language_modules(model).items() if list(module.parameters())}
-    _refuse_unmatched("lora.also_train", lora.also_train, [name for name in modules if name])
-    named = [name for name in modules if _matches(name, lora.also_train) or name == SCORE]
+    refuse_unmatched("lora.also_train", lora.also_train, [name for name in modules if name])
+    named = [name for name in modules if matches(name, lora.also_train) or name == SCORE]
     shared = {id(parameter) for name in named for parameter in modules[name].parameters(recurse=False)}
     tied = [name for name, module in modules.items() if shared & set(map(id, module.parameters(recurse=False)))]
     return list(dict.fromkeys(named + tied))
@@ -73,21 +73,20 @@ def peft_config(model: Any, lora: Lora, by_full_names: bool = False) -> Any:
     # peft knows fused experts by the names that their layers had when each was a module.
     by_name = lora.experts == "by_name" and bool(fused_experts(model))
     of_experts = [each for each in wanted if each in _EXPERT_LAYERS] if by_name else []
-    _refuse_unmatched("lora.targets", [each for each in wanted if each not in of_experts], list(linear))
+    refuse_unmatched("lora.targets", [each for each in wanted if each not in of_experts], list(linear))
     expert_weights = _expert_weights(model, lora) if lora.experts is True else None
     head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
     barred = ["out_proj"] if getattr(getattr(model, "config", None), "model_type", None) in _NO_OUT_PROJ else []
     targets = [
         name
         for name, module in linear.items()
-        if _matches(name, wanted)
-        or ("all-linear" in lora.targets and module is not head and not _matches(name, barred))
+        if matches(name, wanted) or ("all-linear" in lora.targets and module is not head and not matches(name, barred))
         if not any(name == inner or name.startswith(inner + ".") for inner in whole)
     ]
     if not targets and not expert_weights and not of_experts:
         raise Refusal("lora.targets leaves no linear layer to adapt.", "Name some, or use method=full.")
     leaves = sorted({name.rpartition(".")[2] for name in targets})
-    exact = sum(_matches(name, leaves) for name, _ in model.named_modules()) == len(targets)
+    exact = sum(matches(name, leaves) for name, _ in model.named_modules()) == len(targets)
     if lora.experts not in ("stock", "by_name") and fused_experts(
         model
     ):  # peft would take some bare names to mean the experts too

@@ -25,13 +25,13 @@ def _chosen_blocks(blocks: list[nn.Module], place: str, count: int) -> list[nn.M
     return blocks[stride - 1 :: stride]
 
 
-def train_only(model: nn.Module, choices: Sequence[str]) -> None:
-    """Freezes every weight that none of the `choices` names. A score head always trains."""
+def chosen_weights(model: nn.Module, choices: Sequence[str]) -> set[str]:
+    """The names of those that the `choices` name."""
     # Tied weights go by each of their names.
-    weights = {name: each for name, each in model.named_parameters(remove_duplicate=False) if each.requires_grad}
+    weights = dict(model.named_parameters(remove_duplicate=False))
     reached = set(language_modules(model).values())
     blocks = [block for block in find_blocks(model).values() if block in reached]
-    chosen = {id(each) for name, each in weights.items() if name.startswith(f"{SCORE}.")}
+    chosen = set[int]()
     for choice in choices:
         if some := _BLOCKS.fullmatch(choice):
             found = [each for block in _chosen_blocks(blocks, some[1], int(some[2])) for each in block.parameters()]
@@ -46,5 +46,12 @@ def train_only(model: nn.Module, choices: Sequence[str]) -> None:
                 f"The names are like {listed(names, most=16)}.",
             )
         chosen.update(map(id, found))
-    for weight in weights.values():
-        weight.requires_grad_(id(weight) in chosen)
+    return {name for name, each in weights.items() if id(each) in chosen}
+
+
+def train_only(model: nn.Module, choices: Sequence[str]) -> None:
+    """Freezes every other weight, but for a score head."""
+    chosen = chosen_weights(model, choices)
+    for name, weight in model.named_parameters():
+        if name not in chosen and not name.startswith(f"{SCORE}."):
+            weight.requires_grad_(False)

@@ -15,6 +15,7 @@ from launcher.spec.schema import Model
 
 ALPACA_INPUT = "\n\n### Input:\n"
 """The heading of a row's input, in the templates that mention it."""
+_BOS = "{{- bos_token }}"
 CHATML_TOKENS = ("<|im_start|>", "<|im_end|>")
 
 
@@ -28,6 +29,15 @@ def byte_tokenizer() -> Any:
 
 def adds_bos(tokenizer: Any) -> bool:
     return tokenizer.bos_token_id is not None and tokenizer("a")["input_ids"][0] == tokenizer.bos_token_id
+
+
+def _start_of_plain_text(tokenizer: Any) -> str:
+    """What a template must open with to get the tokens of a plain text, which is what Alpaca's prompts are."""
+    if not adds_bos(tokenizer):
+        return ""
+    # SentencePiece puts a space before a text's first word, and not before a word that follows a special token.
+    spaced = tokenizer(f"{tokenizer.bos_token} Below", add_special_tokens=False)["input_ids"]
+    return "{{- bos_token + ' ' }}" if spaced == tokenizer("Below")["input_ids"] else _BOS
 
 
 def _template(choice: str) -> str | None:
@@ -86,9 +96,8 @@ def load_tokenizer(model: Model, saved: Path | None = None) -> Any:
     _replace_special_tokens(tokenizer, model, vocabulary)
     if model.chat_template and not (saved and hub.is_local(model.chat_template)):
         tokenizer.chat_template = _template(model.chat_template)
-    # Alpaca's prompts are tokenised as plain text, so they start with BOS only where that does.
-    if model.chat_template and ALPACA_INPUT.strip() in str(tokenizer.chat_template) and not adds_bos(tokenizer):
-        tokenizer.chat_template = tokenizer.chat_template.replace("{{- bos_token }}", "")
+    if model.chat_template and ALPACA_INPUT.strip() in str(tokenizer.chat_template):
+        tokenizer.chat_template = tokenizer.chat_template.replace(_BOS, _start_of_plain_text(tokenizer))
     eos = model.eos_token or tokenizer.eos_token
     if model.chat_template == "chatml":
         eos = model.eos_token or CHATML_TOKENS[1]

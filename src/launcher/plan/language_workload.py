@@ -12,6 +12,7 @@ from launcher.data.schema import DataFacts
 from launcher.data.tokens import Tokens
 from launcher.errors import Refusal
 from launcher.models.adapter_files import CHANGES_FILE
+from launcher.models.adapters import matches
 from launcher.models.blocks import find_blocks
 from launcher.models.config import find_config, for_training, random_settings
 from launcher.models.experts import fused_experts
@@ -22,6 +23,8 @@ from launcher.models.quantize import FORMATS
 from launcher.models.scores import as_classifier
 from launcher.models.tiles import find_mlps
 from launcher.models.towers import drop_towers, is_multimodal
+from launcher.models.vocabulary import embedding_names
+from launcher.plan.chosen_layers import by_full_names
 from launcher.plan.estimate.memory import EXCERPT_TOKENS, EXCERPTS, PROCESS_BYTES, SHARD_BYTES
 from launcher.plan.lengths import length_warnings, unscaled_length
 from launcher.plan.skeleton import make_fake, thin_out
@@ -115,7 +118,7 @@ def _workload(
     if spec.model.router_loss:
         mlp_fault = "the router's balancing loss is taken over a whole micro-batch"
         loss_fault = "the router's balancing loss comes only with the model's own head"
-    elif spec.method != "full" and any(target.endswith(("lm_head", "embed_out")) for target in spec.lora.targets):
+    elif spec.method != "full" and matches(embedding_names(empty)[1], spec.lora.targets):
         loss_fault = "the output head has an adapter"
     packed, packing_reason = _shortcut("memory.packing", spec.memory.packing, packing_fault, "no padding")
     chunked, loss_reason = _shortcut("memory.chunked_loss", spec.memory.chunked_loss, loss_fault, "no full logits")
@@ -127,17 +130,21 @@ def _workload(
 
     classes = max(len(data.classes if data else objective.named_classes), 2) if objective.labels == "class" else 0
 
+    thinned_spec, chosen = by_full_names(spec, empty)
+
     def build_fake(mode: Any) -> nn.Module:
         def load(name: str, revision: str | None) -> Any:
             text = configs[name].get_text_config()
             text.vocab_size = max(text.vocab_size, vocabulary)
             model = build(configs[name], dtype, trusted)
             drop_towers(model)
-            thin_out(model)
+            thin_out(model, chosen)
             return model
 
         with torch.device("meta"):
-            model = build_language_model(spec, load, vocabulary, packed, chunked, weights=False, classes=classes)
+            model = build_language_model(
+                thinned_spec, load, vocabulary, packed, chunked, weights=False, classes=classes
+            )
         model.fusions = fused.attach(model)
         with mode:
             make_fake(model)

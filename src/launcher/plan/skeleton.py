@@ -1,6 +1,7 @@
 """A model of fake tensors, with the shapes of the real one and none of its memory."""
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,8 +28,16 @@ class RepeatedBlock(nn.Module):
         return hidden_states if extras is None else (hidden_states, *[None] * extras)
 
 
-def thin_out(model: Any) -> None:
-    """Keep the first block of each stack and the last of each kind."""
+def _chosen_in(block: str, chosen: Collection[str]) -> frozenset[str]:
+    return frozenset(name.removeprefix(block) for name in chosen if f"{name}.".startswith(f"{block}."))
+
+
+def thin_out(model: Any, chosen: Collection[str] = ()) -> None:
+    """Keep the first block of each stack and the last of each kind.
+
+    `chosen` names what trains in some blocks and not in others. Those differ in kind, as do frozen blocks before and
+    behind the first of them.
+    """
     stacks: dict[str, list[tuple[str, nn.Module]]] = {}
     for name, block in find_blocks(model).items():
         stacks.setdefault(name.rpartition(".")[0], []).append((name, block))
@@ -41,9 +50,11 @@ def thin_out(model: Any) -> None:
 
         stack[0][1].register_forward_hook(note_outputs)
         originals: dict[Any, nn.Module] = {}
+        parts = [_chosen_in(name, chosen) for name, _ in stack]
         for index, (name, block) in reversed(list(enumerate(stack))[1:]):
             shapes = tuple((key, parameter.shape) for key, parameter in block.named_parameters())
-            original = originals.setdefault((type(block), shapes, *layer_types[index : index + 1]), block)
+            kind = type(block), shapes, parts[index], any(parts[:index]), *layer_types[index : index + 1]
+            original = originals.setdefault(kind, block)
             if original is not block:
                 model.set_submodule(name, RepeatedBlock(original, first_outputs))
 

@@ -84,6 +84,7 @@ def check(spec: Spec, corpus: Corpus) -> list[str]:
         _check_reference(spec)
     if adapter:
         _check_adapter_fits(spec, adapter, corpus)
+    _check_padded_vocabulary(spec, corpus)
     _check_tokens_are_learned(spec, corpus, adapter.whole_weights if adapter else {})
     if not (other := adapter and adapter.other_base()):
         return []
@@ -91,6 +92,18 @@ def check(spec: Spec, corpus: Corpus) -> list[str]:
         f"The adapter was made for {other}, and model.name is {spec.model.name}. Unless those are the same weights, "
         "it does not do here what it was trained to."
     ]
+
+
+def _check_padded_vocabulary(spec: Spec, corpus: Corpus) -> None:
+    """An adapter holds new rows only if it trains the embeddings."""
+    if spec.method == "full" or spec.model.vocabulary_multiple == 1 or spec.model.new_tokens:
+        return
+    if corpus.vocabulary > (rows := vocabulary_size(_empty_model(spec))):
+        raise Refusal(
+            f"model.vocabulary_multiple would grow the embeddings from {rows:,} rows to {corpus.vocabulary:,}, "
+            "and adapters leave the base as it is.",
+            "Remove it, or use method=full.",
+        )
 
 
 def _check_adapter_fits(spec: Spec, adapter: StartingAdapter, corpus: Corpus) -> None:

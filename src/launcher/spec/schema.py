@@ -79,7 +79,7 @@ class Model(Section):
     add_words: tuple[Text, ...] = ()
     """Ordinary tokens to add, which stay in decoded answers. They train the embeddings and output head too."""
     vocabulary_multiple: Count = 1
-    """With `method=full`, give the embeddings at least the tokenizer's size rounded up to a multiple of this."""
+    """Give the embeddings at least the tokenizer's size rounded up to a multiple of this."""
     bos_token: Text | None = None
     """The token that starts a text, in place of the tokenizer's."""
     unk_token: Text | None = None
@@ -116,7 +116,7 @@ class Lora(Section):
     """Each adapter's second matrix learns at this many times the learning rate (LoRA+)."""
     dora: bool = False
     """Train a magnitude for each output too (DoRA)."""
-    also_train: tuple[Text, ...] = ()
+    also_train: tuple[Target, ...] = ()
     """Modules to train in full beside the adapters, such as `embed_tokens,lm_head`."""
     untie_head: bool = False
     """Give the output head its own copy of tied embeddings, so that `lora.also_train` can train the two apart."""
@@ -200,8 +200,8 @@ class Data(Source):
     """Keep only the first of training rows that have the same tokens."""
     limit: Count | None = None
     """Read only this many rows of each source."""
-    train_on: Literal["responses", "last", "all"] = "responses"
-    """What carries loss in a dialogue: each response, the last one, or every token. Plain text is trained in full."""
+    train_on: Literal["responses", "history", "last", "all"] = "responses"
+    """What carries loss in a dialogue: each response, those in its prompt too, the last one, or every token."""
     train_after_end: bool = False
     """Also train what the template writes behind a response's end token, such as a line break."""
     tokenise_apart: bool = False

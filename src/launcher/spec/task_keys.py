@@ -75,8 +75,6 @@ def _check_language_model(spec: Spec) -> None:
             f"model.train_only chooses among the weights of a full fine-tune, and the method is {spec.method}.",
             "Use method=full, or choose layers with lora.targets and lora.also_train.",
         )
-    if spec.model.vocabulary_multiple > 1 and spec.method != "full":
-        raise Refusal("model.vocabulary_multiple changes the base, which adapters leave as it is.", "Use method=full.")
     sources = spec.data.sources
     if sources and (ignored := _changed(spec, [f"data.{name}" for name in Source.model_fields])):
         raise Refusal(f"{ignored[0]} belongs to data.path, and data.sources is in use.", "Set it in a source's entry.")
