@@ -14,7 +14,7 @@ from launcher.importer import axolotl_data, llama_factory_data, translate
 
 # Keys that say where things are or go, and keys that are only ever derived, flagged or refused.
 _NOT_COMPARED = {"revision_of_model", "model_revision", "use_wandb", "use_mlflow", "use_tensorboard", "report_to"}
-_NOT_COMPARED |= {"deepspeed", "plugins", "tokenized_path", "pretraining_dataset", "process_reward_model"}
+_NOT_COMPARED |= {"deepspeed", "plugins", "tokenized_path", "pretraining_dataset", "process_reward_model", "pure_bf16"}
 _NOT_COMPARED |= {"tensor_model_parallel_size", "pipeline_model_parallel_size"}
 _CHATS = [{"path": "chats", "type": "chat_template"}]
 _AXOLOTL: dict[str, Any] = {"base_model": "tiny", "datasets": _CHATS, "learning_rate": 1e-4, "num_epochs": 3}
@@ -81,8 +81,7 @@ def axolotl_cases(root: Path) -> list[Case]:
         "tokens": {"tokens": ["river stone", "fern"], "resize_token_embeddings_to_32x": True},
         "tied embeddings": linear | {"lora_modules_to_save": ["embed_tokens", "lm_head"]},
         "special tokens": {
-            "datasets": alpaca,
-            "tokenizer_type": "LlamaTokenizer",
+            "chat_template": "deepseek_v2",
             "special_tokens": {"bos_token": "<|startoftext|>", "eos_token": "<|eot|>", "unk_token": "<|endoftext|>"},
         },
         "unfrozen": {"unfrozen_parameters": ["^lm_head.weight$", "model.layers.1.mlp"]},
@@ -137,7 +136,6 @@ def factory_cases(root: Path) -> list[Case]:
         "router loss": {"finetuning_type": "full", "moe_aux_loss_coef": 0.5, "gradient_accumulation_steps": 1},
         "DPO from an adapter": pairs | {"adapter_name_or_path": adapter},
         "DPO with a reference": pairs | {"ref_model": str(world.model_folder(root, "tied", False, "<|eot_id|>"))},
-        "pure bf16": {"finetuning_type": "full", "pure_bf16": True},
         "ORPO": pairs | {"pref_loss": "orpo"},
         "KTO's weights": {"stage": "kto", "dataset": "verdicts", "kto_chosen_weight": 2.0, "kto_rejected_weight": 0.5},
     }

@@ -155,7 +155,7 @@ def _axolotl() -> Callable[[Path], dict[str, Any]]:
         whole = yaml.safe_load((folder / "for_many_devices.yaml").read_text(encoding="utf-8"))
         os.environ["WORLD_SIZE"] = str(MANY_DEVICES)
         config = DictDefault({"micro_batch_size": 1, "num_epochs": 1, "learning_rate": 0} | whole)
-        config.gradient_accumulation_steps = config.gradient_accumulation_steps or (None if config.batch_size else 1)
+        config.gradient_accumulation_steps, config.batch_size = config.gradient_accumulation_steps or 1, None
         normalize_config(config)
         return found | {"batch_on_many": config.batch_size}
 

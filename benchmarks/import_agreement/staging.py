@@ -91,7 +91,7 @@ def _axolotl_rows(entry: dict[str, Any], parts: dict[str, Any], has_no_system: b
         return {"input_ids": ids, "attention_mask": [1] * len(ids), "labels": [-100] * 5 + ids[5:]}
     if kind.startswith("bradley_terry"):
         return {
-            "system": parts["system"],
+            "system": parts["system"] or "Be fair.",
             "input": parts["prompt"],
             "chosen": parts["answer"],
             "rejected": parts["other"],
@@ -133,18 +133,18 @@ def _factory_rows(entry: dict[str, Any], parts: dict[str, Any]) -> dict[str, Any
 
 def _with_rows(case: Case, config: dict[str, Any], folder: Path, count: int) -> None:
     if case.is_axolotl:
+        # Both programs cut a long pair to score it, and only ours drops those that are then equal.
+        has_long_rows = case.has_long_rows and not config.get("reward_model")
         has_no_system = config.get("chat_template") == "gemma"  # which refuses one
         entries = [*config["datasets"], *config.get("test_datasets", [])]
         for seed, entry in enumerate(entries):
-            rows = [
-                _axolotl_rows(entry, parts, has_no_system) for parts in world.exchanges(count, seed, case.has_long_rows)
-            ]
+            rows = [_axolotl_rows(entry, parts, has_no_system) for parts in world.exchanges(count, seed, has_long_rows)]
             for key in ("name", "data_files", "revision", "ds_type"):
                 entry.pop(key, None)
             # A slice such as train[:20%] is kept, so it gets more rows to cut from.
             rows += [
                 _axolotl_rows(entry, parts, has_no_system)
-                for parts in world.exchanges(4 * count * ("[" in str(entry.get("split"))) + 1, 99)
+                for parts in world.exchanges(4 * count * ("[" in str(entry.get("split"))) + 1, 99, has_long_rows)
             ][:-1]
             entry["path"] = world.write(folder / f"rows-{seed}.jsonl", rows)
             entry["split"] = re.sub(r"^\w+", "train", entry.get("split") or "train")
@@ -209,4 +209,7 @@ def for_losses(case: Case, config: dict[str, Any]) -> dict[str, Any]:
     config.pop("batch_size", None)
     rows = config["micro_batch_size"] * config.get("gradient_accumulation_steps", 1)
     config |= {"micro_batch_size": rows, "gradient_accumulation_steps": 1}
+    if config.get("rl") or config.get("reward_model"):  # it shuffles pairs all the same, so every step has all of them
+        config["datasets"] = [config["datasets"][0] | {"split": f"train[:{min(rows, 7)}]"}]
+        return config | {"micro_batch_size": min(rows, 7)}
     return config | {"curriculum_sampling": True, "shuffle_merged_datasets": False}

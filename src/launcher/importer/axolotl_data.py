@@ -140,7 +140,7 @@ def carry_data(found: Translation) -> None:
     if (trains_inputs := found.take("train_on_inputs", False, bool)) and "chat_template" in kinds:
         found.lack("train_on_inputs", True, "The recipe also trains what the template writes between the turns")
     found.set("data.train_on", "all" if trains_inputs and "objective" not in found.recipe else None)
-    if in_order := found.take("curriculum_sampling", False, bool):
+    if in_order := "objective" not in found.recipe and found.take("curriculum_sampling", False, bool):
         found.take("sample_packing_sequentially")  # as our steps are filled
         if found.take("shuffle_merged_datasets", True, bool) and sources[1:]:  # it then shuffles them once
             found.lack("curriculum_sampling", True, "The recipe keeps the data sets in order")

@@ -136,7 +136,9 @@ def translate(found: Translation) -> None:
     )
     trainer.carry_optimisation(found, "optim", "lr_scheduler_type", _SCHEDULES)
     found.set("train.optimizer", "muon" if found.take("use_muon", False, bool) else None)
-    found.set("precision", "bf16_pure" if found.take("pure_bf16", False, bool) else None)
+    if found.take("pure_bf16", False, bool):
+        found.lack("pure_bf16", True, "The recipe has precision=bf16_pure, which may round otherwise")
+        found.set("precision", "bf16_pure")
     found.carry({"early_stopping_steps": "eval.patience"}, int)
     trackers = [name for name in names_in(found.take("report_to")) if name != "none"]
     if others := [name for name in trackers if name not in ("wandb", "tensorboard", "mlflow")]:
