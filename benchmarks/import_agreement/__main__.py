@@ -98,7 +98,7 @@ def judge(case: Case, tool: Tool, root: Path, folder: Path) -> Verdict:
         )
     if "error" not in (trained := tool.run(trial)):
         verdict.gap = max(abs(a - b) / abs(b) for a, b in zip(losses, trained["losses"], strict=True))
-        is_rounded = spec.method in ("qlora", "lora_int8") or "8bit" in spec.train.optimizer or spec.precision != "auto"
+        is_rounded = spec.method in ("qlora", "lora_int8") or "8bit" in spec.train.optimizer
         if verdict.gap > (ROUNDED if is_rounded else EXACT):
             verdict.faults.append(f"losses: {losses}, theirs {trained['losses']}")
     else:

@@ -15,28 +15,12 @@ _MOST_ROWS_A_STEP = 8
 _NOT_ON_A_CPU = (translation.LAYOUT, translation.MEMORY, translation.KERNELS, translation.PRECISION)
 _NOT_ON_A_CPU += (translation.REPORTING, translation.FOLDERS)
 _KEPT = ("eval_strategy", "save_strategy", "do_train", "remove_unused_columns")
-_SHARING = (
-    "context_parallel_size",
-    "tensor_parallel_size",
-    "tensor_model_parallel_size",
-    "pipeline_model_parallel_size",
-)
 _DROPPED = (
-    "deepspeed",
-    "plugins",
-    "model_type",
-    "cls_model_config",
-    "revision_of_model",
-    "tokenized_path",
-    "report_to",
+    r"(context|tensor|tensor_model|pipeline_model)_parallel_size|deepspeed|plugins|use_packed_sequences"
+    r"|model_type|tokenizer_type|cls_model_config|model_quantization_config\w*|revision_of_model"
+    r"|tokenized_path|report_to|use_wandb|use_tensorboard"
 )
-_DROPPED += (
-    "use_wandb",
-    "use_tensorboard",
-    "model_quantization_config",
-    "model_quantization_config_kwargs",
-)
-_DROPPED += ("use_packed_sequences", "tokenizer_type", *_SHARING)
+"""Besides those: other layouts, the real model's classes, and where things go."""
 
 
 @dataclass
@@ -60,7 +44,7 @@ def _without_hardware(case: Case) -> dict[str, Any]:
     patterns = [pattern for pattern, reason in derived.items() if reason in _NOT_ON_A_CPU]
 
     def is_kept(key: str) -> bool:
-        return key in _KEPT or not (key in _DROPPED or any(re.fullmatch(pattern, key) for pattern in patterns))
+        return key in _KEPT or not any(re.fullmatch(pattern, key) for pattern in (*patterns, _DROPPED))
 
     return {key: copy.deepcopy(value) for key, value in case.config.items() if value is not None and is_kept(key)}
 
@@ -180,6 +164,8 @@ def staged(case: Case, root: Path, folder: Path) -> dict[str, Any]:
         if config.get("max_steps"):  # as with real data, the epochs alone would take more steps
             config["num_epochs"] = max(config.get("num_epochs", 1), config["max_steps"])
         config |= dict.fromkeys(("lora_mlp_kernel", "lora_qkv_kernel", "lora_o_kernel"), False)
+        if isinstance(pattern := config.get("lora_target_modules"), str):  # the tiny model is text alone
+            config["lora_target_modules"] = pattern.replace("language_model.", "")
         per_device = "micro_batch_size"
     else:
         config |= {"model_name_or_path": _model(case, root), "cutoff_len": world.MAX_LENGTH}

@@ -21,8 +21,9 @@ CONTROL = re.findall(
     "<|finetune_right_pad_id|> <|startoftext|>",
 )
 OWN_TEMPLATE = (
-    "{% for m in messages %}{{ '<|im_start|>' + m.role + '\n' }}{{ '(' + m.thinking + ')' if m.thinking }}"
-    "{{ m.content + eos_token + '\n' }}{% endfor %}{{ '<|im_start|>assistant\n' if add_generation_prompt }}"
+    "{% for message in messages %}{{ '<|im_start|>' + message.role + '\n' }}"
+    "{{ '(' + message.thinking + ')' if message.thinking }}{{ message.content + eos_token + '\n' }}{% endfor %}"
+    "{{ '<|im_start|>assistant\n' if add_generation_prompt }}"
 )
 _WORDS = "the a fern moss river stone bright slow water green under carries folds seven small and quietly grows"
 _FRAMES = (
