@@ -92,9 +92,18 @@ def test_the_plan_counts_the_chosen_weights_and_refuses_what_names_none(world):
 
 
 def test_all_linear_reaches_routed_experts_through_the_names_of_shared_ones(world):
-    shape = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "shared_expert_intermediate_size": 16}
+    shape = {
+        "num_experts": 4,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 16,
+        "shared_expert_intermediate_size": 16,
+    }
     base = tiny.save_model(Path("base"), "qwen2_moe", vocab_size=264, **shape)
-    layers = {name.rpartition(".")[2] for name, each in reference.load(base).named_modules() if isinstance(each, torch.nn.Linear)}
+    layers = {
+        name.rpartition(".")[2]
+        for name, each in reference.load(base).named_modules()
+        if isinstance(each, torch.nn.Linear)
+    }
     stock = reference.load(base, {"target_modules": sorted(layers - {"lm_head"})})
     job = [*world.basics, f"model.name={base}", "hardware=cpu", "lora.r=4"]
     counts = [plan(*job, f"lora.experts={each}")["model"]["trainable"] for each in ("false", "by_name")]

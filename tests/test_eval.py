@@ -111,7 +111,7 @@ def test_long_rows_of_named_data_are_scored_whole_or_counted(runs):
     )
     assert whole["metrics"]["eval_loss"] == pytest.approx(token_loss(loaded("run/model")[0], every_token), abs=1e-4)
     assert len(whole["answers"]) == 4
-    shown = " ".join(call(*asked, "data.max_length=30").out.split())
+    shown = " ".join(call(*asked, "data.max_length=30", "data.too_long=cut").out.split())
     assert "(4 examples, 2 of them cut short, 2 answered)" in shown
     assert "(2 examples, 2 more rows left out)" in " ".join(call(*asked, "data.too_long=drop").out.split())
 

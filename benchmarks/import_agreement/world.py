@@ -61,6 +61,7 @@ def _tokenizer(is_sentencepiece: bool, eos: str) -> Any:
     )
     backend.train_from_iterator(texts, trainer)
     named = {"bos_token": "<s>", "eos_token": eos, "unk_token": "<unk>", "pad_token": "<pad>"}
+    named["padding_side"] = "right"  # behind padding on its left, BOS would be a target in some batches
     if is_sentencepiece:
         saved = json.loads(backend.to_str())["model"]
         merges = [tuple(each) for each in saved["merges"]]

@@ -279,6 +279,7 @@ class Encoder:
         tally.responses_cut += sum(end > limit for end in ends) + skipped
         kept = [example for example in (self._shorter(example, read) for example in whole) if example]
         if not kept:
+            tally.responses_cut += sum(end <= limit for end in ends)  # a pair's other response goes with it
             raise Dropped(too_long.TOO_LONG)
         if not (kept := [example for example in kept if all(sequence.trained.any() for sequence in example)]):
             raise Dropped(too_long.NO_RESPONSE)

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from launcher.importer import layouts, trainer
-from launcher.importer.translation import FROM_MODEL, Translation
+from launcher.importer.translation import FROM_MODEL, KERNELS, Translation
 
 TEMPLATES = {
     "chatml": layouts.CHATML,
@@ -150,6 +150,8 @@ def carry_data(found: Translation) -> None:
 def carry_tokens(found: Translation) -> None:
     special = dict(found.take("special_tokens", {}, dict))
     special.pop("pad_token", None)  # nothing is padded with a token that counts
+    if not special:
+        found.derive(KERNELS)
     added = special.pop("additional_special_tokens", None) or []
     for name, token in special.items():
         if name in ("bos_token", "eos_token", "unk_token"):

@@ -79,7 +79,8 @@ def check_base(spec: Spec, manifest: Manifest, is_named_anew: bool) -> None:
         if is_named_anew and _has_changed(spec, manifest, "model.name"):
             raise Refusal(f"{spec.model.name} does not hold the weights that this run began from.")
     elif _has_changed(spec, manifest, "model.name"):
+        trained = "the chosen weights" if spec.method == "full" else "these adapters"
         raise Refusal(
-            f"the weights of {spec.model.name} have changed since this run was trained on them.",
+            f"the weights of {spec.model.name} have changed since {trained} were trained on them.",
             "Name the earlier ones with model.name. If they were a run's result, export its earlier checkpoint.",
         )
