@@ -13,6 +13,8 @@ from typing import Any
 
 Row = dict[str, Any]
 _WORD = re.compile(r"[a-z]+\d+word")
+_BESIDE_CALLS = ("", "no field", "null", "always no field", "always null")
+"""What a calling turn's content is where it has no text, or always."""
 _TOLD = {
     "thought": "reasoning",
     "beside": "beside a tool call",
@@ -28,6 +30,7 @@ def _spellings(messages: list[Row], tools: Any) -> Iterator[tuple[list[Row], Any
     """The ways in which a server might hand the same dialogue to a template."""
     text = json.dumps(messages)
     has_calls, has_reasoning = "tool_calls" in text, "thought" in text
+    either = False, True
     choices = product(
         (
             (),
@@ -38,10 +41,10 @@ def _spellings(messages: list[Row], tools: Any) -> Iterator[tuple[list[Row], Any
         ),
         (False, True) if messages[0]["role"] == "system" else (False,),
         ("as it is", "reasoning_content", "thinking", "reasoning", "part") if has_reasoning else ("as it is",),
-        product((False, True), repeat=4) if has_calls else [(False,) * 4],
+        product(either, either, _BESIDE_CALLS, either) if has_calls else [(False, False, "", False)],
         ("tool", "ipython", "observation", "function") if has_calls else ("tool",),
     )
-    for in_parts, fold, place, (as_text, flat, null, named), tool_role in choices:
+    for in_parts, fold, place, (as_text, flat, beside, named), tool_role in choices:
         chat = json.loads(text)
         if fold:
             system, asked, *rest = chat
@@ -66,8 +69,9 @@ def _spellings(messages: list[Row], tools: Any) -> Iterator[tuple[list[Row], Any
                 if flat:
                     call |= call.pop("function")
                     del call["type"]
-            if null and message["content"] == "":
+            if "tool_calls" in message and beside and (message["content"] == "" or beside.startswith("always")):
                 message["content"] = None
+                message["keeps_null"] = beside.endswith("null")
             if message["role"] == "tool":
                 message |= {"role": tool_role} | ({"name": "function1word"} if named else {})
         yield chat, [tool["function"] for tool in tools] if tools and flat else tools
@@ -82,10 +86,12 @@ def _on_new_years_day(source: str) -> str:
 
 def _render(tokenizer: Any, chat: list[Row], tools: Any, prompt: bool) -> str | None:
     source = _on_new_years_day(tokenizer.chat_template)
+    # transformers removes a null content from `messages`, which other servers hand on as it is.
+    if keeps_null := any(message.get("keeps_null") for message in chat):
+        source = "{% set messages = as_sent %}\n" + source
+    options = {"tokenize": False, "add_generation_prompt": prompt, "as_sent": chat if keeps_null else None}
     try:
-        return tokenizer.apply_chat_template(
-            chat, tools=tools, chat_template=source, tokenize=False, add_generation_prompt=prompt
-        )
+        return tokenizer.apply_chat_template(chat, tools=tools, chat_template=source, **options)
     except Exception:
         return None
 
