@@ -23,7 +23,7 @@ def _step(index: int) -> str:
 
 
 def _warning(index: int) -> str:
-    return f"[rank{index % 8}]: UserWarning: None of the inputs have requires_grad=True. Gradients will be None\n"
+    return f"[rank{index % 8}]: n1:7:7 [0] misc/ibvwrap.cc:94 NCCL WARN Call to ibv_open_device failed\n"
 
 
 def _sample(_: int) -> str:

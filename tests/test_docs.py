@@ -8,6 +8,7 @@ import pytest
 from launcher.spec.keys import all_keys, keys_under
 
 from support.commands import ROOT, plan
+from support.doctor import FAILURE_LOGS, RULE_FILES
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -23,12 +24,10 @@ def test_each_failure_mode_has_a_test_that_exists():
     assert [row for row in rows if row.split("`")[-2] not in tests] == []
 
 
-def test_the_doctors_ids_are_all_documented():
-    documented = set(re.findall(r"`([a-z0-9]+(?:-[a-z0-9]+)*)`", sources("docs/doctor.md")))
-    code = sources("src/launcher/doctor/[!m]*.py") + sources("src/launcher/failures/*.py")
-    ids = set(re.findall(r"\b(?:[fF]inding|cause|kind|found|explained|_dated|Hang)\(\s*\"([\w-]+)\"", code))
-    assert len(ids) > 60
-    assert ids - documented == set()
+def test_the_doctors_page_names_only_ids_that_exist():
+    named = set(re.findall(r"[`\"]([a-z0-9]+(?:-[a-z0-9]+)+)[`\"]", sources("docs/doctor.md")))
+    assert named
+    assert named - FAILURE_LOGS.keys() - RULE_FILES.keys() == set()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

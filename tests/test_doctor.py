@@ -5,12 +5,16 @@ import re
 import sys
 from pathlib import Path
 
+import pynvml
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from launcher.api import foreign_recipes
+from launcher.doctor import machine
+
 from support.commands import ROOT, call, execute, refused
-from support.doctor import doctor, examined, faults
+from support.doctor import doctor, examined, faults, reported_ids
 from support.fake_nvml import card, install
 
 FIXTURES = ROOT / "tests/fixtures/doctor"
@@ -68,6 +72,9 @@ def test_another_tools_recipe_is_planned_for_the_cards_here(monkeypatch):
     recipe = "base_model: meta-llama/Llama-3.2-1B\nsequence_len: 512\ngradient_checkpointing: true\n"
     assert faults(examined(r_yaml=recipe)) == {"W:recipe-does-not-fit"}  # 1.2 billion weights of 16 bytes each
     assert [each["id"] for each in examined(r_yaml=recipe + "adapter: lora")] == ["recipe-memory"]
+    assert [each["id"] for each in examined(r_yaml="base_model: never/downloaded")] == ["not-worked-out"]
+    rules = {name for name, _ in reported_ids(Path(foreign_recipes.__file__))}
+    assert rules == {"recipe-does-not-fit", "recipe-memory", "not-worked-out"}
 
 
 def test_severity_follows_what_is_known():
@@ -211,6 +218,25 @@ def test_files_judged_together(files, expected):
     assert faults(examined(**files)) == set(expected.split())
 
 
+@pytest.mark.parametrize(
+    ("script", "wrong", "right", "warning"),
+    [
+        ("m = PeftModel.from_pretrained(m, 'a'{})\nTrainer(m).train()", "", ", is_trainable=True", "adapter-frozen"),
+        ("LoraConfig(target_modules={})", "['.*q_proj']", "'.*q_proj'", "no-lora-targets"),
+        (
+            "m = {}.from_pretrained('a')\nLoraConfig(task_type='CAUSAL_LM')",
+            "AutoModel",
+            "AutoModelForCausalLM",
+            "wrong-model-class",
+        ),
+        ("TrainingArguments(output_dir='o', eval_steps=9{})", "", ", eval_strategy='steps'", "never-evaluates"),
+    ],
+)
+def test_mistakes_in_a_trainer_script_and_their_mends(script, wrong, right, warning):
+    assert faults(examined(t_py=script.format(wrong))) == {f"W:{warning}"}
+    assert faults(examined(t_py=script.format(right))) == set()
+
+
 def test_nothing_is_executed_and_what_is_unknown_is_said():
     findings = examined(
         r_sh="touch ran\ntorchrun --nproc-per-node $(touch ran; echo 2) t.py\n"
@@ -298,3 +324,14 @@ def test_this_machine(monkeypatch, tmp_path):
     }
     assert ("E:torch" in faults(findings)) == (not Path("/dev/nvidiactl").exists())
     assert "Tesla T4, 15.0 GiB free, compute capability 7.5 (no bf16)" in json.dumps(findings)
+    assert {name for name, _ in reported_ids(Path(machine.__file__))} - {each["id"] for each in findings} == {"driver"}
+
+
+def test_a_machine_on_which_nothing_works(monkeypatch):
+    def fail():
+        raise pynvml.NVMLError(pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH)
+
+    monkeypatch.setattr(pynvml, "nvmlInit", fail)
+    monkeypatch.setattr(machine, "_python", lambda code: (False, "ImportError: broken"))
+    monkeypatch.delenv("HF_HUB_OFFLINE")  # the hub's probe is one of those that are replaced
+    assert {"E:driver", "E:torch", "E:bitsandbytes", "E:deepspeed", "W:hub"} <= faults(doctor())

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from support.doctor import doctor, examined, faults
+from support.doctor import doctor, examined, faults, raised
 
 
 def out_of_memory(tried, free, held, cached, frame='File "/w/model.py", line 9, in forward'):
@@ -23,6 +23,7 @@ ECHO = "[rank0]: RuntimeError: Connection closed by peer [127.0.0.1]:1\n"
 
 CUT_TRACEBACK = 'Traceback (most recent call last):\n  File "/w/t.py", line 3, in f\n    loss.backward()'
 NO_INPUT_GRADIENT = "UserWarning: None of the inputs have requires_grad=True.\n"
+NO_INFINIBAND = "NCCL WARN Call to ibv_open_device failed\n"
 
 LOGS = [
     (
@@ -47,8 +48,6 @@ LOGS = [
     ("/usr/bin/ld: cannot find -lcublas", "no-build-tools"),
     ("srun: error: Munge decode failed: Expired credential", "slurm-authentication"),
     ("RuntimeError: The size of tensor a (0) must match the size of tensor b (8)", "weights-still-sharded"),
-    ("TypeError: Mine.compute_loss() takes 3 positional arguments but 4 were given", "version-mismatch"),
-    ('  File "/e/transformers/models/auto/configuration_auto.py", line 7, in __getitem__', "unknown-architecture"),
     (
         '[rank1]: Traceback (most recent call last):\n[rank1]:   File "/w/t.py", line 3, in f\n[rank1]: '
         "RuntimeError: something new",
@@ -95,7 +94,7 @@ def test_one_log_a_rank_and_a_clean_log():
         (CUT_TRACEBACK, "E:unknown-cause"),
         ("srun: error: something new", "E:unknown-cause"),
         ("FATAL:   something new", "E:unknown-cause"),
-        (NO_INPUT_GRADIENT + CUT_TRACEBACK, "E:unknown-cause W:no-gradient"),
+        (NO_INFINIBAND + CUT_TRACEBACK, "E:unknown-cause W:infiniband-unused"),
         (NO_INPUT_GRADIENT + "step 3", "W:ends-in-silence"),
         ("{'loss': nan}\n" * 3 + "{'train_runtime': 9}", "E:not-finite"),
         ("failed (exitcode: 1) local_rank: 0 (pid: 7) of binary: python", "E:exited-with-error"),
@@ -122,7 +121,7 @@ def test_a_log_copied_from_a_web_page_reads_the_same():
 
 
 def test_a_warning_that_fills_the_log_hides_no_error():
-    warnings = "".join(f"[rank{rank}]: {NO_INPUT_GRADIENT}" for rank in range(8)) * 8000
+    warnings = "".join(f"[rank{rank}]: {NO_INFINIBAND}" for rank in range(8)) * 8000
     (finding,) = examined(a_log=f"{warnings}{LOGS[4][0]}\n{warnings}")
     assert (finding["id"], finding["line"]) == ("host-memory", 64_001)
 
@@ -145,3 +144,75 @@ def test_long_logs_are_streamed():
     tracemalloc.stop()
     assert (finding["id"], finding["line"]) == ("host-memory", 60 * 2**14 + 2)
     assert peak < 2**26 < Path("long.log").stat().st_size
+
+
+SITE = "/env/lib/python3.11/site-packages"
+
+
+@pytest.mark.parametrize(
+    ("error", "file"),
+    [
+        ("RuntimeError: something new", f"{SITE}/torch/a.py"),
+        ("TypeError: Trainer.__init__() got an unexpected keyword argument 'tokenizer'", f"{SITE}/trl/a.py"),
+        ("KeyError: 'text'", f"{SITE}/datasets/arrow_dataset.py"),
+        ("ValueError: packing is not compatible with it. Please load the teacher first.", f"{SITE}/robot/a.py"),
+        ("AttributeError: 'NoneType' object has no attribute 'to'", "/cache/transformers_modules/big/model.py"),
+    ],
+)
+def test_an_unknown_error_is_quoted_with_no_guess(error, file):
+    (finding,) = examined(a_log=ECHO + raised(error, (file, "f", "g()")) + raised("OSError: a later one"))
+    assert (finding["id"], finding["severity"], finding["line"]) == ("unknown-cause", "error", 7)
+    assert finding["message"] == (
+        "No known cause was found; this is the first error. "
+        f"The last line of the user's code is /w/train.py, line 7, `main()`. The log says: {error}"
+    )
+
+
+def test_an_unknown_error_of_a_library_names_the_place_to_read():
+    log = raised("RuntimeError: It broke. Please report a bug.", ("/e/site-packages/robot/a.py", "f", "g()"))
+    (finding,) = examined(a_log=log)
+    assert finding["fix"].startswith("Read /e/site-packages/robot/a.py, line 7")
+
+
+def test_the_line_that_raises_an_error_is_not_taken_for_it():
+    error = "Attempting to unscale FP16 gradients."
+    log = raised(f"ValueError: {error}", (f"{SITE}/torch/a.py", "f", f'raise ValueError("{error}")'))
+    assert [(each["id"], each["line"]) for each in examined(a_log=log)] == [("fp16-weights", 6)]
+
+
+@pytest.mark.parametrize(
+    "frame",
+    [
+        'File "/w/train.py", line 7, in main\n    rows[9]',
+        "File /w/train.py:7, in main(rows)\n      6 x = 1\n----> 7 rows[9]\n      8 y = 2",
+        "│ /w/train.py:7 in main    │\n│    6 │   x = 1    │\n│ ❱  7 │   rows[9]",
+    ],
+    ids=["python", "ipython", "rich"],
+)
+def test_tracebacks_are_read_however_they_are_drawn(frame):
+    (finding,) = examined(a_log=f"Traceback (most recent call last):\n{frame}\nIndexError: list index out of range\n")
+    assert "/w/train.py, line 7, `rows[9]`" in finding["message"]
+
+
+def test_a_post_that_begins_with_if_is_not_taken_for_source():
+    post = 'if I use "big", it prints "ValueError: Attempting to unscale FP16 gradients."'
+    assert faults(examined(a_txt=post)) == {"E:fp16-weights"}
+    assert faults(examined(a_txt='if "CUDA out of memory" in text:')) == {"W:ends-in-silence"}
+
+
+def test_a_traceback_that_was_cut_is_no_hang():
+    (finding,) = examined(a_log=raised("", ("/w/loop.py", "step", "go()")) + "Does anyone\nknow why?\nThanks\n")
+    assert finding["id"] == "unknown-cause"
+    assert "/w/loop.py, line 7" in finding["message"]
+
+
+def test_the_catalogue_fits_in_one_automaton(capfd):
+    """Short of memory, RE2 says so on stderr, and reads many times more slowly."""
+    examined(a_log="step 1\nValueError: no\n")
+    assert capfd.readouterr().err == ""
+
+
+def test_a_heading_is_not_the_error():
+    (finding,) = examined(a_txt=f"**the error:**\n{raised('RuntimeError: something new')}")
+    assert "something new" in finding["message"]
+    assert "**" not in str(examined(a_txt="**the error:**\nis in the picture\n"))

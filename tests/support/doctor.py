@@ -1,9 +1,15 @@
 """Running `launch doctor`, and reading its findings."""
 
+import ast
 import json
 from pathlib import Path
 
-from support.commands import call
+import yaml
+
+from support.commands import ROOT, call
+
+FAILURE_LOGS = yaml.safe_load((ROOT / "tests/fixtures/failures.yaml").read_text(encoding="utf-8"))
+RULE_FILES = yaml.safe_load((ROOT / "tests/fixtures/rules.yaml").read_text(encoding="utf-8"))
 
 
 def doctor(*paths):
@@ -32,3 +38,11 @@ def raised(error, *frames):
     for file, function, code in [("/w/train.py", "<module>", "main()"), *frames]:
         lines += [f'  File "{file}", line 7, in {function}', f"    {code}"]
     return "\n".join([*lines, error, ""])
+
+
+def reported_ids(source):
+    """The id and the line of each call in a source file that makes a finding."""
+    for node in ast.walk(ast.parse(source.read_text(encoding="utf-8"))):
+        is_a_finding = isinstance(node, ast.Call) and ast.unparse(node.func).lower().endswith(("finding", "found"))
+        if is_a_finding and node.args and isinstance(node.args[0], ast.Constant):
+            yield node.args[0].value, node.func.end_lineno

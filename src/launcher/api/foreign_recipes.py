@@ -18,14 +18,8 @@ def _as_configured(config: Config, spec: Spec, devices: int) -> dict[str, Any]:
     """What the importer leaves to the plan, and that tool takes from the file."""
     settings = config.settings
     rows = number(settings, "micro_batch_size") or number(settings, "per_device_train_batch_size") or 1
-    zero = next(
-        (
-            f"zero{stage}"
-            for stage in "321"
-            if any(f"{mark}{stage}" in text(settings, "deepspeed") for mark in ("zero", "_z"))
-        ),
-        None,
-    )
+    file = text(settings, "deepspeed")  # its name gives the stage, as in zero2.json or ds_z3_config.json
+    zero = next((f"zero{stage}" for stage in "321" if f"zero{stage}" in file or f"_z{stage}" in file), None)
     shards = any(text(settings, key) not in ("", "[]", "False") for key in ("fsdp", "fsdp_config"))
     recomputes = text(settings, "gradient_checkpointing", str("base_model" not in settings)).lower() != "false"
     offloads = "offload" in text(settings, "deepspeed") or any(

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from launcher.doctor.configs import Config
-from launcher.doctor.finding import Finding, Setting, Settings, is_on, number, text
+from launcher.doctor.finding import Finding, Settings, is_on, number, text
 from launcher.doctor.jobs import Launch
 from launcher.doctor.programs import Program
 from launcher.doctor.topology import Topology
@@ -17,14 +17,15 @@ from launcher.plan.layout import OVERFLOW_FP16
 
 # accelerate refuses these beside deepspeed_config_file.
 _DOUBLED = (
-    *(
-        "gradient_accumulation_steps",
-        "gradient_clipping",
-        "zero_stage",
-        "offload_optimizer_device",
-        "offload_param_device",
-    ),
-    *("offload_param_nvme_path", "offload_optimizer_nvme_path", "zero3_save_16bit_model", "mixed_precision"),
+    "gradient_accumulation_steps",
+    "gradient_clipping",
+    "zero_stage",
+    "offload_optimizer_device",
+    "offload_param_device",
+    "offload_param_nvme_path",
+    "offload_optimizer_nvme_path",
+    "zero3_save_16bit_model",
+    "mixed_precision",
 )
 _MODEL_PARALLEL = re.compile(r"(model|tensor|pipeline|sequence|context)_parallel|^(tp|pp|sp|mp)_size$")
 _GATHERS = (
@@ -46,45 +47,45 @@ def _replicas(config: Settings, launch: Launch | None, program: Program | None, 
     return world // sharing if sharing > 0 and world % sharing == 0 else None
 
 
+def _nearest_batch_sizes(total: int, unit: int, product: int | None) -> str:
+    """The multiples of `unit` on either side of `total`, and the product of the settings as they stand."""
+    below = total // unit * unit
+    *others, last = (str(each) for each in sorted({below, below + unit, product or 0}) if each)
+    return f"{', '.join(others)} or {last}" if others else last
+
+
 def _batch_arithmetic(config: Settings, world: int | None) -> Iterator[Finding]:
-    total, micro, steps = (
-        number(config, key)
-        for key in ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
-    )
+    total = number(config, "train_batch_size")
+    micro = number(config, "train_micro_batch_size_per_gpu")
+    steps = number(config, "gradient_accumulation_steps")
     if not total or min(total, micro or 1, steps or 1) < 1 or not (micro or steps):
         return
-    where, known = config["train_batch_size"], (micro or 1) * (steps or 1) * (world or 1)
-    if total % known == 0 and (known == total or not (micro and steps and world)):
+    # DeepSpeed works out a factor that is left out, so the others need only divide the total.
+    has_all_factors = bool(micro and steps and world)
+    unit = (micro or 1) * (world or 1)
+    where, product = config["train_batch_size"], unit * (steps or 1)
+    is_right = product == total if has_all_factors else total % product == 0
+    if is_right:
         if not world:
             message = "The number of data-parallel processes is not known, so the batch arithmetic was not checked."
             yield where.finding("not-worked-out", "note", message, "Add the launch script or accelerate file.")
         return
+    if total % unit:
+        sizes = _nearest_batch_sizes(total, unit, product if has_all_factors else None)
+        fix = f"No accumulation count gives {total}. Set train_batch_size to {sizes}."
+    elif world:
+        fix = f"Set gradient_accumulation_steps to {total // unit}, or train_batch_size to {product}."
+    else:
+        fix = "Leave train_batch_size out."
     factors = " x ".join(str(each) for each in (micro, steps, world) if each)
-    unit = (micro or 1) * (world or 1)
-    sizes = sorted({known if steps and micro and world else 0, total // unit * unit, -(-total // unit) * unit} - {0})
-    fix = (
-        f"No accumulation count gives {total}. Set train_batch_size to "
-        f"{', '.join(map(str, sizes[:-1]))}{' or ' if len(sizes) > 1 else ''}{sizes[-1]}."
-    )
-    if total % unit == 0:
-        fix = (
-            f"Set gradient_accumulation_steps to {total // unit}, or train_batch_size to {known}."
-            if world
-            else "Leave train_batch_size out."
-        )
-    relation = f"not {total}" if micro and steps and world else f"which does not divide {total}"
-    message = (
-        f"Micro-batch x accumulation x processes is {factors} = {known}, {relation}. DeepSpeed stops with an assertion."
-    )
-    yield where.finding("batch-arithmetic", "error", message, fix)
+    relation = f"not {total}" if has_all_factors else f"which does not divide {total}"
+    message = f"Micro-batch x accumulation x processes is {factors} = {product}, {relation}."
+    yield where.finding("batch-arithmetic", "error", f"{message} DeepSpeed stops with an assertion.", fix)
 
 
 def _auto_values(config: Settings, program: Program | None) -> Iterator[Finding]:
-    if not (
-        automatic := [
-            key for key, setting in config.items() if setting.value == "auto" and not key.startswith("data_types")
-        ]
-    ):
+    automatic = [key for key, setting in config.items() if setting.value == "auto" and not key.startswith("data_types")]
+    if not automatic:
         return
     where, listed = config[automatic[0]], ", ".join(automatic[:6])
     if program and (call := program.call("deepspeed.initialize")) and not program.call("Trainer", "Accelerator"):
@@ -105,17 +106,15 @@ def check_deepspeed(
     inline, json = launch.settings if launch else {}, config.settings if config else {}
     if config and launch and launch.accelerate and "deepspeed_config_file" in inline:
         in_file = {key.rpartition(".")[2]: value for key, value in launch.accelerate.settings.items()}
-        for key in (
-            key for key in _DOUBLED if text(in_file, key) and not (key == "mixed_precision" and key in launch.flags)
-        ):
+        for key in _DOUBLED:
+            is_overridden = key == "mixed_precision" and key in launch.flags
+            if is_overridden or not text(in_file, key):
+                continue
             message = f"{key} belongs in {config.path} once that file is used; accelerate stops with a ValueError."
             yield in_file[key].finding("setting-in-two-files", "error", message, "Remove it here.")
     own = json if config else inline
-    stage_key, offload_key = (
-        ("zero_optimization.stage", "zero_optimization.offload_param.device")
-        if config
-        else ("zero_stage", "offload_param_device")
-    )
+    stage_key = "zero_optimization.stage" if config else "zero_stage"
+    offload_key = "zero_optimization.offload_param.device" if config else "offload_param_device"
     stage = number(own, stage_key)
     if stage is not None and stage < 3 and text(own, offload_key, "none") != "none":
         message = f"Parameter offload does nothing at stage {stage}: the weights stay on the GPUs."
@@ -151,26 +150,23 @@ def check_deepspeed(
 
 
 def check_precision(config: Config | None, launch: Launch | None, models: list[Config]) -> Iterator[Finding]:
-    asked: list[tuple[str, Setting]] = []
+    where: Settings = {}  # each precision that is asked for
     for name in ("fp16", "bf16"):
         if config and is_on(config.settings, f"{name}.enabled"):
-            asked.append((name, config.settings[f"{name}.enabled"]))
+            where[name] = config.settings[f"{name}.enabled"]
         if launch and text(launch.settings, "mixed_precision") == name:
-            asked.append((name, launch.settings["mixed_precision"]))
+            where[name] = launch.settings["mixed_precision"]
         if launch and is_on(launch.program_flags, name):
-            asked.append((name, launch.program_flags[name]))
-    where = dict(asked)
+            where[name] = launch.program_flags[name]
     if len(where) == 2:
         message = (
             f"This asks for bf16, and {where['fp16'].place} for fp16. The run stops, or one of them silently wins."
         )
         yield where["bf16"].finding("precision-conflict", "error", message, "Choose one, and set it in one place.")
-    reserved = (
-        " ".join(text(launch.reservation.directives, key) for key in ("gres", "gpus", "gpus_per_node", "constraint"))
-        if launch
-        else ""
-    )
-    if "bf16" in where and (old := next((card for card in sorted(_OLD_CARDS) if card in reserved.lower()), None)):
+    directives = launch.reservation.directives if launch else {}
+    reserved = " ".join(text(directives, key) for key in ("gres", "gpus", "gpus_per_node", "constraint")).lower()
+    old = next((card for card in sorted(_OLD_CARDS) if card in reserved), None)
+    if "bf16" in where and old:
         message = (
             f"The job asks for {old} cards, below compute capability 8.0. bf16 is refused there, or emulated slowly."
         )
@@ -201,9 +197,8 @@ def _model_classes(model: Config) -> list[str]:
 def check_fsdp(launch: Launch, shape: Topology, models: list[Config]) -> Iterator[Finding]:
     settings = launch.settings | launch.program_flags
     policy, key = text(settings, "fsdp_auto_wrap_policy").upper(), "fsdp_transformer_layer_cls_to_wrap"
-    if policy == "NO_WRAP" or (
-        policy == "SIZE_BASED_WRAP" and not 0 < (number(settings, "fsdp_min_num_params") or 10**8) < 10**10
-    ):
+    wraps_by_size = 0 < (number(settings, "fsdp_min_num_params") or 10**8) < 10**10
+    if policy == "NO_WRAP" or (policy == "SIZE_BASED_WRAP" and not wraps_by_size):
         message = "This policy wraps no block, so each rank gathers the whole model at once, and FSDP saves little."
         yield settings["fsdp_auto_wrap_policy"].finding(
             "wraps-nothing", "warning", message, "Use TRANSFORMER_BASED_WRAP."

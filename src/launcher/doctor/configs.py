@@ -21,6 +21,8 @@ _LLAMA_FACTORY = {"stage", "finetuning_type", "template"}
 
 @dataclass(frozen=True)
 class Config:
+    """A YAML or JSON file. Nested keys are joined with dots, as in `zero_optimization.stage`."""
+
     path: Path
     kind: Kind
     settings: Settings
@@ -30,11 +32,11 @@ class Config:
 
 def _flatten(mapping: dict[str, Entry], prefix: str, file: str, into: Settings) -> Settings:
     for name, entry in mapping.items():
-        into[prefix + name] = Setting(
-            bool(entry.value) if isinstance(entry.value, dict) else entry.value, file, entry.line
-        )
         if isinstance(entry.value, dict):
+            into[prefix + name] = Setting(bool(entry.value), file, entry.line)  # a section is on if it holds anything
             _flatten(entry.value, f"{prefix}{name}.", file, into)
+        else:
+            into[prefix + name] = Setting(entry.value, file, entry.line)
     return into
 
 

@@ -4,7 +4,6 @@ import re
 from pathlib import Path
 
 from launcher.doctor.finding import Finding, Severity
-from launcher.doctor.hangs import likely_hang
 from launcher.doctor.learning import LOSS, check_learning
 from launcher.failures.tracebacks import frames
 from launcher.redact import redact
@@ -31,10 +30,13 @@ def _bars_are_full(output: str) -> bool:
 
 
 def _ends_with(marker: re.Pattern[str], tail: str) -> bool:
+    """Whether the marker is there, and neither further steps nor trouble follow it."""
     ends = [found.end() for found in marker.finditer(tail)]
-    rest = tail[ends[-1] :].partition("\n")[2] if ends else ""
+    if not ends:
+        return False
+    rest = tail[ends[-1] :].partition("\n")[2]
     goes_on = LOSS.search(rest) or not _bars_are_full(rest)
-    return bool(ends) and not goes_on and not _TROUBLE.search(tail, ends[-1])
+    return not goes_on and not _TROUBLE.search(tail, ends[-1])
 
 
 def has_finished(tail: str) -> bool:
@@ -47,50 +49,36 @@ def _seems_finished(tail: str, last_lines: str) -> bool:
     return has_finished(tail) or _ends_with(_SAYS_DONE, tail) or ends_in_a_full_bar
 
 
-def check_ending(path: Path, tail: str, is_pasted: bool) -> list[Finding]:
+def check_ending(path: Path, tail: str, is_pasted: bool) -> Finding:
     def found(name: str, severity: Severity, message: str, fix: str) -> Finding:
         return Finding(name, severity, str(path), None, message, fix)
 
     lines = [line.strip() for line in tail.splitlines() if line.strip(" \t`")]
     if not lines:
         fix = "If the job has started, look in its other logs, and set PYTHONUNBUFFERED=1."
-        return [found("ends-in-silence", "warning", "It is empty: the job has printed nothing here.", fix)]
+        return found("ends-in-silence", "warning", "It is empty: the job has printed nothing here.", fix)
     last, last_lines = redact(lines[-1])[-200:], "\n".join(lines[-3:])
     if learning := check_learning(path, tail):
-        return [learning]
+        return learning
     if _seems_finished(tail, last_lines):
-        return [
-            found(
-                "no-error-found",
-                "note",
-                "It ran to its end with no error.",
-                "If the job failed, look in its other logs.",
-            )
-        ]
-    hang = likely_hang(tail, last_lines)
-    guesses = [found(hang.id, "warning", hang.meaning, hang.fix)] if hang else []
+        fix = "If the job failed, look in its other logs."
+        return found("no-error-found", "note", "It ran to its end with no error.", fix)
     if _INTERRUPTED.search(tail):
         stack = frames(tail.rpartition("KeyboardInterrupt")[0] or tail)
         where = f" It was in {stack[-1].function} ({stack[-1].place})." if stack else ""
-        return [
-            *guesses,
-            found("interrupted", "warning", f"It was stopped with Ctrl-C.{where}", "If it hung, start from there."),
-        ]
+        return found("interrupted", "warning", f"It was stopped with Ctrl-C.{where}", "If it hung, start from there.")
     if _FAILING.search(last_lines):
         message = f"It failed, and the log does not hold the cause. Its last line is: {last}"
-        return [*guesses, found("unknown-cause", "error", message, "Give the whole log, of every rank.")]
-    if (stack := frames(tail[-_LAST_PAGE:])) and not hang:
+        return found("unknown-cause", "error", message, "Give the whole log, of every rank.")
+    if stack := frames(tail[-_LAST_PAGE:]):
         message = f"It has a traceback with no error at its end. The last frame is {stack[-1].place}."
-        return [found("unknown-cause", "warning", message, "Give the whole traceback, with the line after it.")]
+        return found("unknown-cause", "warning", message, "Give the whole traceback, with the line after it.")
     if is_pasted:
-        return guesses or [
-            found(
-                "not-worked-out", "note", "No line in it has the form of an error, or of a run's end.", "Add the log."
-            )
-        ]
+        message = "No line in it has the form of an error, or of a run's end."
+        return found("not-worked-out", "note", message, "Add the log.")
     message = (
         "It does not reach a run's end, and no line has the form of an error: the job still runs, hangs, was killed, "
         f"or failed in other words. Its last line is: {last}"
     )
     fix = "If it hangs, `py-spy dump --pid PID` on each rank shows where. If it is gone, ask sacct and dmesg why."
-    return [*guesses, found("ends-in-silence", "warning", message, fix)]
+    return found("ends-in-silence", "warning", message, fix)

@@ -10,7 +10,7 @@ from pathlib import Path
 from launcher.decoding import open_text
 from launcher.doctor.backend_rules import check_deepspeed, check_fsdp, check_precision
 from launcher.doctor.configs import Config, is_launch_config, read_config
-from launcher.doctor.finding import Finding, Setting, is_on, text
+from launcher.doctor.finding import Finding, Setting, Severity, is_on, text
 from launcher.doctor.jobs import Job, Launch, read_job
 from launcher.doctor.launch_rules import check_launch
 from launcher.doctor.log_lines import Scan
@@ -39,6 +39,8 @@ _SEVERITIES = ("error", "warning", "note")
 
 @dataclass
 class Files:
+    """The given files, read and sorted by kind. One text may add to several of the lists."""
+
     configs: list[Config] = field(default_factory=list)
     jobs: list[Job] = field(default_factory=list)
     programs: list[Program] = field(default_factory=list)
@@ -87,11 +89,15 @@ class Files:
         exact = [config for config in self.of_kind(kind) if os.path.normpath(config.path.absolute()) == wanted]
         alike = [config for config in self.of_kind(kind) if config.path.name == Path(wanted).name]
         beside = [config for config in self.of_kind(kind) if str(config.path) == reference.file]  # in one pasted text
-        return next(iter(exact or alike or beside * (len(beside) == 1)), None)
+        if exact or alike:
+            return (exact or alike)[0]
+        return beside[0] if len(beside) == 1 else None
 
     def program(self, launch: Launch) -> Program | None:
-        named = [each for each in self.programs if each.path.name == Path(launch.program).name]
-        return next(iter(named or (self.programs if not launch.is_command and len(self.programs) == 1 else [])), None)
+        """The script that it names. An accelerate file by itself names none, and goes with the only one."""
+        if not launch.is_command and len(self.programs) == 1:
+            return self.programs[0]
+        return next((each for each in self.programs if each.path.name == Path(launch.program).name), None)
 
 
 def _launches(files: Files) -> Iterator[Launch | Finding]:
@@ -100,21 +106,15 @@ def _launches(files: Files) -> Iterator[Launch | Finding]:
     for launch in (each for each in launches if each.tool == "accelerate"):
         reference, given = launch.flags.get("config_file"), files.of_kind("accelerate")
         launch.accelerate = files.named("accelerate", reference)
-        if (
-            launch.accelerate is None
-            and len(given) == 1
-            and (reference is None or "$" in readable(str(reference.value)))
-        ):
-            launch.accelerate = given[0]  # the default file, or one named by a variable
+        may_be_any = reference is None or "$" in readable(str(reference.value))  # the default file, or a variable
+        if launch.accelerate is None and len(given) == 1 and may_be_any:
+            launch.accelerate = given[0]
         elif launch.accelerate is None and reference:
             yield _not_given(reference)
     for config in files.of_kind("accelerate"):
         if not any(launch.accelerate is config for launch in launches):
-            launches.append(
-                Launch(
-                    "accelerate", Setting("accelerate", str(config.path), 1), {}, is_command=False, accelerate=config
-                )
-            )
+            at = Setting("accelerate", str(config.path), 1)
+            launches.append(Launch("accelerate", at, {}, is_command=False, accelerate=config))
     for launch in launches:
         flags, program = launch.program_flags, files.program(launch)
         reference = (
@@ -159,18 +159,14 @@ def _judge(files: Files, check_recipe: RecipeCheck) -> Iterator[Finding]:
         if "FSDP" in (shape.backend, meant):
             yield from check_fsdp(launch, shape, models)
         if program:
-            yield from check_program(
-                program,
-                shape,
-                text(launch.settings, "mixed_precision") == "fp16" or is_on(launch.program_flags, "fp16"),
-            )
-    for config in (
-        each for each in files.of_kind("deepspeed") if not any(launch.deepspeed is each for launch in launches)
-    ):
+            uses_fp16 = text(launch.settings, "mixed_precision") == "fp16" or is_on(launch.program_flags, "fp16")
+            yield from check_program(program, shape, uses_fp16)
+    devices = topology(launches[0]).world_size if len(launches) == 1 else None
+    for config in files.of_kind("deepspeed"):
+        if any(launch.deepspeed is config for launch in launches):
+            continue
         program = next((each for each in files.programs if _mentions(each, config)), None)
-        yield from check_deepspeed(
-            config, None, topology(launches[0]).world_size if len(launches) == 1 else None, program
-        )
+        yield from check_deepspeed(config, None, devices, program)
         yield from check_precision(config, None, models)
         if launches and not program:
             message = (
@@ -191,7 +187,6 @@ def _judge(files: Files, check_recipe: RecipeCheck) -> Iterator[Finding]:
         yield from check_peft(program)
         yield from check_evaluation(script_arguments(program))
     for config in files.of_kind("recipe"):
-        devices = topology(launches[0]).world_size if len(launches) == 1 else None
         is_whole = len(models) == 1 and models[0].path.name == "config.json"
         yield from check_recipe(config, devices, models[0].path.parent.absolute() if is_whole else None)
     for config in files.of_kind("other"):
@@ -232,30 +227,25 @@ def _would_stop_a_launch(path: Path, error: Exception) -> bool:
     return path.suffix.lower() not in _CONFIGS or is_launch_config(path.read_text(encoding="utf-8", errors="replace"))
 
 
+def _unreadable(path: Path, error: Exception) -> Finding:
+    severity: Severity = "error" if _would_stop_a_launch(path, error) else "warning"
+    message, fix = first_line(error), "Mend it; it was left out of the other checks."
+    line = re.search(r", line (\d+):", message)
+    return Finding("unreadable", severity, str(path), int(line[1]) if line else 1, message, fix)
+
+
 def examine(paths: list[Path], check_recipe: RecipeCheck) -> list[Finding]:
+    """The findings on these files and folders, the gravest first. `check_recipe` plans another tool's recipe."""
     files, findings = Files(), []
     for path in list(dict.fromkeys(_expand(paths))):
         try:
             files.add(path)
         except (Refusal, OSError, ValueError, RecursionError) as error:
-            line = re.search(r", line (\d+):", first_line(error))
-            findings.append(
-                Finding(
-                    "unreadable",
-                    "error" if _would_stop_a_launch(path, error) else "warning",
-                    str(path),
-                    int(line[1]) if line else 1,
-                    first_line(error),
-                    "Mend it; it was left out of the other checks.",
-                )
-            )
-    # People cut down what they paste, and forums curl its quotes.
-    findings += [
-        replace(each, severity="warning")
-        if each.id in _UNSURE_IF_PASTED and each.severity == "error" and Path(each.file or "") in files.pasted
-        else each
-        for each in _judge(files, check_recipe)
-    ]
+            findings.append(_unreadable(path, error))
+    for finding in _judge(files, check_recipe):
+        # People cut down what they paste, and forums curl its quotes.
+        is_unsure = finding.id in _UNSURE_IF_PASTED and Path(finding.file or "") in files.pasted
+        findings.append(replace(finding, severity="warning") if is_unsure and finding.severity == "error" else finding)
     findings += check_logs(files.logs, files.pasted)
     return sorted(
         dict.fromkeys(findings), key=lambda each: (_SEVERITIES.index(each.severity), each.file or "", each.line or 0)

@@ -8,6 +8,8 @@ Severity = Literal["error", "warning", "note"]
 
 @dataclass(frozen=True)
 class Finding:
+    """One thing that the doctor reports. Its fields, in this order, are the keys of `--json`."""
+
     id: str
     severity: Severity
     file: str | None
@@ -18,6 +20,8 @@ class Finding:
 
 @dataclass(frozen=True)
 class Setting:
+    """A value from a file or a command line, with the place that a finding about it points to."""
+
     value: Any
     file: str
     line: int

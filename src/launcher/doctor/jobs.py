@@ -15,11 +15,14 @@ from launcher.doctor.shell import Command, Script, Word, read_script
 
 Tool = Literal["accelerate", "torchrun", "deepspeed", "python"]
 
+_START_NOTHING = ("echo", "printf", "pip", "pip3", "uv", "conda", "which", "pkill", "module")
 _TYPOGRAPHY = str.maketrans({"“": '"', "”": '"', "‘": "'", "’": "'", "–": "--", "—": "--", "\u00a0": " "})
 
 
 @dataclass
 class Reservation:
+    """What a script's #SBATCH lines ask Slurm for. It is empty for a plain shell script."""
+
     directives: Settings = field(default_factory=dict)
     ignored: list[Setting] = field(default_factory=list)
     """Directives below the first command."""
@@ -29,20 +32,24 @@ class Reservation:
         return number(self.directives, "nodes")
 
     def _count(self, key: str) -> int | None:
-        spec = next(
-            (part for part in text(self.directives, key).split(",") if key != "gres" or part.startswith("gpu")), ""
-        )
-        last = spec.rpartition(":")[2]
-        return int(last) if last.isdecimal() and len(last) < 9 else 1 if spec and key == "gres" else None
+        """The number at the end of a request such as `gpu:a100:4`. In --gres, `gpu` alone means one."""
+        requests = text(self.directives, key).split(",")
+        if key == "gres":
+            requests = [each for each in requests if each.startswith("gpu")]
+        if not requests:
+            return None
+        last = requests[0].rpartition(":")[2]
+        if last.isdecimal() and len(last) < 9:
+            return int(last)
+        return 1 if key == "gres" else None
 
     def tasks_per_node(self, srun: Settings) -> int | None:
+        """srun's own options win over the directives."""
         for options in (srun, self.directives):
             nodes = number(options, "nodes") or self.nodes or 1
-            if (
-                count := number(options, "ntasks_per_node")
-                or number(options, "tasks_per_node")
-                or (number(options, "ntasks") or 0) // nodes
-            ):
+            stated = number(options, "ntasks_per_node") or number(options, "tasks_per_node")
+            count = stated or (number(options, "ntasks") or 0) // nodes
+            if count:
                 return count
             if {"ntasks", "ntasks_per_node"} & options.keys():
                 return None
@@ -129,10 +136,7 @@ class Launch:
 
 def _find_tool(names: list[str]) -> tuple[Tool, int] | None:
     """The launcher in a command, and where its options begin. Wrappers such as `env` or a container may come first."""
-    if (
-        names[0] in ("echo", "printf", "pip", "pip3", "uv", "conda", "which", "pkill", "module")
-        and "run" not in names[:2]
-    ):
+    if names[0] in _START_NOTHING and "run" not in names[:2]:
         return None
     for at, (name, following) in enumerate(pairwise([*names, ""])):
         if (name, following) == ("accelerate", "launch"):
@@ -144,9 +148,9 @@ def _find_tool(names: list[str]) -> tuple[Tool, int] | None:
         if name == "deepspeed" and (at == 0 or not names[at - 1].startswith("-")):  # not an option's value
             return "deepspeed", at + 1
     python = next((at for at, name in enumerate(names) if re.fullmatch(r"python[\d.]*", name)), None)
-    return (
-        ("python", python + 1) if python is not None and any(name.endswith(".py") for name in names[python:]) else None
-    )
+    if python is not None and any(name.endswith(".py") for name in names[python:]):
+        return "python", python + 1
+    return None
 
 
 def _starts_a_program(flags: Settings, rest: list[Word]) -> bool:
@@ -186,6 +190,8 @@ def _launch(command: Command, file: str, reservation: Reservation) -> Launch | N
 
 @dataclass
 class Job:
+    """A shell or batch script, with its reservation and the launches in it."""
+
     path: Path
     source: str
     reservation: Reservation

@@ -12,6 +12,7 @@ from launcher.doctor.rendezvous_rules import check_rendezvous, uses_ssh
 from launcher.doctor.topology import Topology
 
 _EXCLUSIVE = ("multi_gpu", "cpu", "tpu", "use_deepspeed", "use_fsdp")
+_ONLY_ACCELERATES = {"num_processes", "multi_gpu", "use_deepspeed", "use_fsdp", "num_machines"}
 _PRECISIONS = ("no", "fp16", "bf16", "fp8")
 # What the options that were read settle, whatever the others are.
 _SETTLED_BY_FLAGS = (
@@ -37,7 +38,8 @@ def _accelerate_counts(launch: Launch, shape: Topology) -> Iterator[Finding]:
             f"{total // nodes} on each, without a warning.",
             f"For {shape.cards or total} on each machine, set num_processes to {(shape.cards or total) * nodes}.",
         )
-    if len(chosen := [flag for flag in _EXCLUSIVE if is_on(launch.flags, flag)]) > 1:
+    chosen = [flag for flag in _EXCLUSIVE if is_on(launch.flags, flag)]
+    if len(chosen) > 1:
         message = f"accelerate takes only one of --{' and --'.join(chosen)}, and stops with a ValueError."
         yield launch.flags[chosen[0]].finding("two-backends", "error", message, f"Remove --{chosen[0]}.")
     elif is_on(launch.flags, "multi_gpu") and number(launch.flags, "num_processes") == 1:
@@ -77,13 +79,7 @@ def _accelerate_flags(launch: Launch, shape: Topology) -> Iterator[Finding]:
         if idle and shape.backend != backend:
             message = f"--{idle[0]} has no effect, because nothing here turns {backend} on."
             yield launch.flags[idle[0]].finding("section-ignored", "warning", message, f"Add --use_{backend.lower()}.")
-    for flag in launch.program_flags.keys() & {
-        "num_processes",
-        "multi_gpu",
-        "use_deepspeed",
-        "use_fsdp",
-        "num_machines",
-    }:
+    for flag in launch.program_flags.keys() & _ONLY_ACCELERATES:
         message = f"--{flag} comes after the script's name, so it goes to the script and not to accelerate."
         yield launch.program_flags[flag].finding("flag-after-script", "warning", message, "Move it before the script.")
 
@@ -112,13 +108,8 @@ def _against_the_cards(launch: Launch, shape: Topology) -> Iterator[Finding]:
             message,
             "Use --ntasks-per-node=1: the launcher starts one process for each GPU.",
         )
-    if (
-        reserved
-        and reserved > 1
-        and launch.srun is None
-        and not launch.started_remotely
-        and not uses_ssh(launch, shape)
-    ):
+    reaches_other_nodes = launch.srun is not None or launch.started_remotely or uses_ssh(launch, shape)
+    if reserved and reserved > 1 and not reaches_other_nodes:
         message = (
             f"{reserved} nodes are reserved, but without srun the launcher runs only on the first. "
             "It waits for the others, or leaves them idle."

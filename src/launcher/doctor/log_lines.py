@@ -14,9 +14,9 @@ import re2
 
 from launcher.failures.catalogue import CAUSES, classify_line, is_warning
 from launcher.failures.cause import Cause
-from launcher.failures.origins import explain
-from launcher.failures.tracebacks import Frame, frames, is_code, is_raise
+from launcher.failures.tracebacks import Frame, frames, is_code
 
+# In bytes: what is read at once, and what is kept before and after a line.
 _BLOCK, _CONTEXT, _NEAR, _LONGEST_LINE = 2**21, 2**16, 2**14, 4000
 MOST_READ = 1000
 # A post's title repeats its error, and only the repeat has the traceback.
@@ -24,7 +24,6 @@ _REPEATS = 3
 ERROR = re.compile(
     r"\b\w*(Error|Exception)(:|$)|\berror:|\b(FATAL|LLVM ERROR)\b:|^(\S+ )?StopIteration$"
     r"|Assertion `.*' failed|INTERNAL ASSERT FAILED|^Error .* at line \d+ in file"  # of C, torch and bitsandbytes
-    r"|\bINVALID_ARGUMENT: "
 )
 _ECHO = re.compile(
     r"SIGTERM|signal: 15|ChildFailedError|SignalException|srun: error|CANCELLED|KeyboardInterrupt"
@@ -44,20 +43,26 @@ _TYPESET = {
 
 @dataclass(frozen=True)
 class Hit:
+    """A line of a log that may tell of a failure, with its number and the text around it."""
+
     line: int
     text: str
     before: str
     after: str
 
-    @property
+    @cached_property
     def rank(self) -> str | None:
-        return next(filter(None, found.groups())) if (found := _RANK.search(self.text)) else None
+        found = _RANK.search(self.text)
+        return next(filter(None, found.groups())) if found else None
+
+    def _is_own(self, line: str) -> bool:
+        label = _RANK.match(line)
+        return label is None or self.rank in label.groups()
 
     @cached_property
     def _own_output(self) -> tuple[str, str]:
         """This rank's lines, out of the interleaved ones: those before its traceback, and that."""
-        rank, lines = self.rank, self.before.split("\n")
-        own = "\n".join(line for line in lines if not (found := _RANK.match(line)) or rank in found.groups())
+        own = "\n".join(filter(self._is_own, self.before.split("\n")))
         start = max((found.start() for found in _TRACEBACK_START.finditer(own)), default=max(0, len(own) - _NEAR))
         return own[:start], own[start:]
 
@@ -67,7 +72,7 @@ class Hit:
 
     @cached_property
     def frames(self) -> list[Frame]:
-        """None where other output lies between the last frame and this line."""
+        """Empty where other output lies between the last frame and this line."""
         last_lines = "\n".join(self._own_output[1].split("\n")[-20:])
         return frames(self._own_output[1]) if ERROR.search(self.text) and frames(last_lines) else []
 
@@ -92,17 +97,12 @@ class Hit:
 
     @cached_property
     def cause(self) -> Cause | None:
-        known = classify_line(self.text, self.traceback, f"{self.before[-_NEAR:]}{self.text}{self.after}")
-        if _ECHO.search(self.text) or (known and not known.is_general):
-            return known
-        return explain(self.text, self.frames, known)
+        return classify_line(self.text, self.traceback)
 
     @property
     def is_telling(self) -> bool:
         if is_warning(self.text):
             return self.cause is not None and self.cause.in_warning
-        if is_raise(self.text) and self.before.endswith((" ", "\t")) and not frames(self.before[-400:]):
-            return False  # in a script, where it need never have run
         if self.cause:
             return True
         return bool(ERROR.search(self.text)) and not (_ECHO.search(self.text) or _NO_ERROR.search(self.text))
@@ -114,8 +114,8 @@ def _any_failure() -> Any:
     options = re2.Options()
     options.encoding, options.max_mem = re2.Options.Encoding.LATIN1, 2**26
     options.never_capture = options.never_nl = True
-    union = "|".join([ERROR.pattern, r"Error\x1b", *(each.pattern.pattern for each in CAUSES)])
-    return re2.compile(("(?m)" + re.sub(r"\?P<\w+>", "", union)).encode(), options)
+    union = "|".join([ERROR.pattern, r"Error\x1b", *(each.pattern for each in CAUSES)])
+    return re2.compile(f"(?m){union}".encode(), options)
 
 
 def _as_printed(raw: bytes) -> bytes:
@@ -137,10 +137,8 @@ def _spans(lines: bytes) -> Iterator[tuple[int, int]]:
     end = 0
     while found := _any_failure().search(lines, end):
         earliest, latest = max(end, found.start() - _LONGEST_LINE), min(len(lines), found.end() + _LONGEST_LINE)
-        start, end = (
-            max(earliest, lines.rfind(b"\n", earliest, found.start()) + 1),
-            lines.find(b"\n", found.end(), latest),
-        )
+        start = max(earliest, lines.rfind(b"\n", earliest, found.start()) + 1)
+        end = lines.find(b"\n", found.end(), latest)
         end = latest if end < 0 else end
         yield start, min(end, start + 2 * _LONGEST_LINE)
 
@@ -161,7 +159,9 @@ class Scan:
     """A log's telling lines. Those that differ only in their numbers are of one kind, of which a few are read."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self._seen, self._left = path, Counter[int](), MOST_READ
+        self.path = path
+        self._seen = Counter[int]()  # by the hash of a line's shape
+        self._left = MOST_READ
         self._too_common: set[bytes] = set()
         self.thinned_from: int | None = None
         """The line after which only the end was read, in a log with more than `MOST_READ` kinds of error."""
@@ -204,7 +204,8 @@ class Scan:
         for block, following in pairwise(chain(_blocks(self.path), [b""])):
             counted = 0
             for start, end in self._chosen(block, line, is_the_end=len(following) < _BLOCK // 4):
-                if is_code(text := _text(block[start:end]).strip()):
+                text = _text(block[start:end]).strip()
+                if is_code(text):
                     continue
                 start += len(block[start:end]) - len(block[start:end].lstrip())
                 line, counted = line + block.count(b"\n", counted, start), start

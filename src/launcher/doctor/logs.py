@@ -1,4 +1,8 @@
-"""The first real cause in a log of many ranks."""
+"""The first real cause in a log of many ranks.
+
+One failure sets off many others, so each telling line is ranked by how much it says, and the first of the best rank
+is reported. An error that the catalogue lacks is quoted, with no guess at its cause.
+"""
 
 import re
 import zlib
@@ -12,20 +16,18 @@ from launcher.doctor.endings import check_ending, has_finished
 from launcher.doctor.finding import Finding
 from launcher.doctor.learning import LOSS, check_learning
 from launcher.doctor.log_lines import ERROR, MOST_READ, Hit, Scan, tail
-from launcher.doctor.mentions import LONGEST_POST, mentioned
 from launcher.errors import first_line
 from launcher.failures.catalogue import is_warning
-from launcher.failures.tracebacks import is_raise
+from launcher.failures.cause import Role
 from launcher.redact import redact
 
 _AFTERMATH = re.compile(r"SIGTERM|signal: 15|Connection (closed|reset)|Broken pipe")
 # Slurm's tidying up, and DeepSpeed's probe for libaio.
 _HOUSEKEEPING = re.compile(r"slurmstepd\S*: error:.*(cgroup|container_[gp]_)|collect2: error")
 # What fails for lack of a working GPU. Only a warning before it says why there is none.
-_NO_GPU = ("no-gpu-visible", "card-lacks-feature", "half-on-cpu")
+_NO_GPU = ("no-gpu-visible", "card-lacks-feature")
 # What the other ranks say once one has died of an error of its own.
-_LEFT_BEHIND = ("rendezvous", "collective-mismatch", "slow-preparation")
-_WITHOUT_A_CAUSE = ("unknown-cause", "ends-in-silence", "not-worked-out", "exited-with-error")
+_LEFT_BEHIND = ("rendezvous", "collective-mismatch")
 _STEPS_SURVIVED = 5  # logged after an error, they show that it did not end the run
 _ANNOUNCEMENT = 8  # lines of one error's message
 _QUOTED = 300
@@ -36,34 +38,40 @@ class Evidence(IntEnum):
 
     KNOWN_CAUSE = auto()
     RAISED_ERROR = auto()
-    SOURCE_LINE = auto()
-    """The `raise` of a known error, in a traceback that was cut before the error itself."""
+    """An unknown error with a traceback."""
     SIGNAL = auto()
     ECHO = auto()
-    GENERAL_ERROR = auto()
+    """A symptom, or a consequence of another rank's failure."""
     ANY_ERROR = auto()
+    """An unknown error with no traceback."""
     EXIT_CODE = auto()
     REMARK = auto()
     """A warning, or an error that ends nothing."""
 
 
+_BY_ROLE = {
+    Role.CAUSE: Evidence.KNOWN_CAUSE,
+    Role.SYMPTOM: Evidence.ECHO,
+    Role.CONSEQUENCE: Evidence.ECHO,
+    Role.SIGNAL: Evidence.SIGNAL,
+    Role.EXIT: Evidence.EXIT_CODE,
+}
+
+
 def _evidence(hit: Hit) -> Evidence:
     cause = hit.cause
-    if hit.is_ignored and not (cause and cause.is_symptom):
+    # A failed build of DeepSpeed's Adam may show only in its destructor.
+    if hit.is_ignored and not (cause and cause.role == Role.SYMPTOM):
         return Evidence.REMARK
-    if cause is None or (cause.is_general and not cause.is_consequence):
-        if hit.is_in_side_thread or _HOUSEKEEPING.search(hit.text):
-            return Evidence.REMARK
-        if hit.frames and not is_raise(hit.text):
-            return Evidence.RAISED_ERROR
-        return Evidence.GENERAL_ERROR if cause else Evidence.ANY_ERROR
-    if cause.in_warning and is_warning(hit.text):
+    if cause:
+        return Evidence.REMARK if is_warning(hit.text) else _BY_ROLE[cause.role]
+    if hit.is_in_side_thread or _HOUSEKEEPING.search(hit.text):
         return Evidence.REMARK
-    if cause.is_verdict:
-        return Evidence.EXIT_CODE if cause.is_consequence else Evidence.SIGNAL
-    if cause.is_consequence or cause.is_symptom:
-        return Evidence.ECHO
-    return Evidence.SOURCE_LINE if is_raise(hit.text) else Evidence.KNOWN_CAUSE
+    return Evidence.RAISED_ERROR if hit.frames else Evidence.ANY_ERROR
+
+
+def _id(hit: Hit | None) -> str | None:
+    return hit.cause.id if hit and hit.cause else None
 
 
 @dataclass
@@ -98,32 +106,40 @@ class Reading:
         return "CANCELLED AT" not in hit.text and len(LOSS.findall(hit.after)) >= _STEPS_SURVIVED
 
     def add(self, hit: Hit) -> None:
-        evidence, name = _evidence(hit), hit.cause.id if hit.cause else None
+        evidence = _evidence(hit)
         if self._is_survived(hit):
             if hit.frames and evidence <= Evidence.RAISED_ERROR:
                 self.last_survived = hit
             evidence = Evidence.REMARK
-        if known := self.first.get(Evidence.KNOWN_CAUSE):
-            is_another = evidence == Evidence.KNOWN_CAUSE and known.cause and name != known.cause.id
-            if is_another and not hit.is_chained:
+        known = self.first.get(Evidence.KNOWN_CAUSE)
+        if known:
+            if evidence == Evidence.KNOWN_CAUSE and _id(hit) != _id(known) and not hit.is_chained:
                 self.later = hit
             return
-        raised, echo, remark = map(self.first.get, (Evidence.RAISED_ERROR, Evidence.ECHO, Evidence.REMARK))
-        if raised and hit.rank != raised.rank and name in _LEFT_BEHIND:
+        if self._follows_from_earlier(hit, evidence):
             return
-        if echo and echo.cause and echo.cause.id != "peer-gone" and evidence == Evidence.RAISED_ERROR:
-            return  # such as the NCCL error that follows NCCL's own account of it
-        if echo and echo.cause and echo.cause.is_general and evidence == Evidence.ECHO and name != "peer-gone":
-            del self.first[Evidence.ECHO]  # and that account, where it comes second
-        if raised and hit.is_chained and hit.cause and hit.rank == raised.rank:
-            is_better_worded = evidence == Evidence.KNOWN_CAUSE or name == "refused-by-library" or not raised.cause
-            if is_better_worded and evidence <= Evidence.RAISED_ERROR:
-                del self.first[Evidence.RAISED_ERROR]
-        if raised and evidence == Evidence.KNOWN_CAUSE and hit.line - raised.line <= _ANNOUNCEMENT:
-            self.first.pop(Evidence.RAISED_ERROR, None)
-        if remark and remark.cause and remark.cause.in_warning and name in _NO_GPU:
+        self._drop_what_it_explains(hit, evidence)
+        remark = self.first.get(Evidence.REMARK)
+        if remark and remark.cause and remark.cause.in_warning and _id(hit) in _NO_GPU:
             hit = self.first.pop(Evidence.REMARK)
         self.first.setdefault(evidence, hit)
+
+    def _follows_from_earlier(self, hit: Hit, evidence: Evidence) -> bool:
+        raised, echo = self.first.get(Evidence.RAISED_ERROR), self.first.get(Evidence.ECHO)
+        if raised and hit.rank != raised.rank and _id(hit) in _LEFT_BEHIND:
+            return True
+        # Such as the error that torch raises after NCCL's own account of it.
+        return evidence == Evidence.RAISED_ERROR and echo is not None and _id(echo) != "peer-gone"
+
+    def _drop_what_it_explains(self, hit: Hit, evidence: Evidence) -> None:
+        raised, echo = self.first.get(Evidence.RAISED_ERROR), self.first.get(Evidence.ECHO)
+        if evidence == Evidence.ECHO and _id(echo) == "nccl-error" and _id(hit) != "peer-gone":
+            del self.first[Evidence.ECHO]  # NCCL's own account comes second
+        if evidence == Evidence.KNOWN_CAUSE and raised:
+            was_handled = hit.is_chained and hit.rank == raised.rank
+            is_same_message = hit.line - raised.line <= _ANNOUNCEMENT
+            if was_handled or is_same_message:
+                del self.first[Evidence.RAISED_ERROR]
 
     def causes(self) -> list[Hit]:
         """An error that came before a known one may have led to it, so both are given."""
@@ -146,9 +162,7 @@ def _read(path: Path) -> Reading:
 
 def _compare_timeouts(readings: list[Reading]) -> None:
     """NCCL reports only timeouts; that ranks sat in different operations shows from comparing them."""
-    timed_out = [
-        each for each in readings if any(hit.cause and hit.cause.id == "collective-timeout" for hit in each.causes())
-    ]
+    timed_out = [each for each in readings if "collective-timeout" in map(_id, each.causes())]
     if not timed_out or min(each.evidence for each in readings) < Evidence.ECHO:
         return
     waits: dict[str, str | None] = {}
@@ -164,13 +178,15 @@ def _compare_timeouts(readings: list[Reading]) -> None:
 def _quotation(hit: Hit) -> str:
     """The part of a long line that holds the error, and the next line where this one only announces it."""
     text = hit.text
-    if text.endswith(":") or "validation error" in text:
+    if text.endswith(":") or "validation error" in text:  # pydantic's, of a DeepSpeed config
         text = " ".join([text, *hit.after.split("\n")[1:3]])
     text = " ".join(redact(text).split())
-    found = (hit.cause.pattern if hit.cause else ERROR).search(text)
+    found = (hit.cause.regex if hit.cause else ERROR).search(text)
     if found and found.end() > _QUOTED:
         text = "... " + text[max(0, found.start() - _QUOTED // 3) :]
-    return f"{f'Rank {hit.rank}' if hit.rank and 'local_rank' not in hit.text else 'The log'} says: {text[:_QUOTED]}"
+    is_ranks_own = hit.rank and "local_rank" not in hit.text  # and not torchrun's word about that rank
+    speaker = f"Rank {hit.rank}" if is_ranks_own else "The log"
+    return f"{speaker} says: {text[:_QUOTED]}"
 
 
 def _where_to_start(hit: Hit) -> str:
@@ -180,19 +196,24 @@ def _where_to_start(hit: Hit) -> str:
     return "Start from there."
 
 
-def _finding(reading: Reading, hit: Hit) -> Finding:
+def _users_line(hit: Hit) -> str:
     own = [frame for frame in hit.frames if frame.package is None]
-    cause, place = hit.cause, (str(reading.path), hit.line)
-    where = f" The last line of the user's code is {own[-1].place}." if own else ""
+    if not own:
+        return ""
+    shows_code = own[-1].code and not ERROR.search(own[-1].code)
+    code = f", `{redact(own[-1].code)[:120]}`" if shows_code else ""
+    return f" The last line of the user's code is {own[-1].place}{code}."
+
+
+def _finding(reading: Reading, hit: Hit) -> Finding:
+    cause, file = hit.cause, str(reading.path)
     if cause is None:
-        message = f"No known cause was found; this is the first error.{where} {_quotation(hit)}"
-        return Finding("unknown-cause", "error", *place, message, _where_to_start(hit))
-    if cause.id == "error-in-script":
-        where = ""
-    has_echoes = _AFTERMATH.search(reading.tail) and not (cause.is_consequence or cause.is_verdict)
+        message = f"No known cause was found; this is the first error.{_users_line(hit)} {_quotation(hit)}"
+        return Finding("unknown-cause", "error", file, hit.line, message, _where_to_start(hit))
+    has_echoes = cause.role in (Role.CAUSE, Role.SYMPTOM) and _AFTERMATH.search(reading.tail)
     echoes = " The SIGTERMs or lost connections after it are consequences." if has_echoes else ""
-    message = redact(f"{cause.meaning}{where}{echoes}")
-    return Finding(cause.id, "error", *place, f"{message} {_quotation(hit)}", cause.fix)
+    message = redact(f"{cause.meaning}{_users_line(hit)}{echoes}")
+    return Finding(cause.id, "error", file, hit.line, f"{message} {_quotation(hit)}", cause.fix)
 
 
 def _remarks(reading: Reading) -> Iterator[Finding]:
@@ -219,47 +240,13 @@ def _later_failure(reading: Reading) -> Iterator[Finding]:
         yield replace(finding, severity="warning", message=message)
 
 
-def _mentions(paths: list[Path]) -> Iterator[Finding]:
-    for path in paths:
-        if path.stat().st_size <= LONGEST_POST and (found := mentioned(tail(path))):
-            cause, words = found
-            message = f"Its words are those of a known failure. {cause.meaning} The text says: {words[:_QUOTED]}"
-            yield Finding(cause.id, "warning", str(path), None, redact(message), cause.fix)
-
-
-def check_logs(paths: list[Path], pasted: Collection[Path] = ()) -> list[Finding]:
-    """Several logs are taken to be the ranks or nodes of one run. A `pasted` text need not hold a log at all."""
-    findings = list(_first_causes(paths, pasted))
-    if all(each.id in _WITHOUT_A_CAUSE for each in findings):
-        spoken_of = list(_mentions(paths))
-        explained = {each.file for each in spoken_of}
-        findings = [each for each in findings if each.id != "ends-in-silence" or each.file not in explained] + spoken_of
-    return findings
-
-
-def _first_causes(paths: list[Path], pasted: Collection[Path]) -> Iterator[Finding]:
-    readings, whole = [], []
-    for path in paths:
-        try:
-            whole.append(_read(path))
-        except (OSError, EOFError, zlib.error) as error:
-            message = f"This log cannot be read: {first_line(error)}"
-            yield Finding("unreadable", "error", str(path), None, message, "Check that it is whole.")
-    one_has_finished = any(each.has_finished for each in whole)
-    for reading in whole:
-        yield from _remarks(reading)
-        yield from _left_unread(reading)
-        is_slight = reading.evidence in (Evidence.GENERAL_ERROR, Evidence.ANY_ERROR) and one_has_finished
-        if reading.causes() and (reading.has_finished or is_slight):  # whatever it was, the run got over it
-            yield from (replace(_finding(reading, hit), severity="warning") for hit in reading.causes())
-            yield from filter(None, [check_learning(reading.path, reading.tail)])
-        else:
-            readings.append(reading)
-    _compare_timeouts(readings)
-    best, reported = min((each.evidence for each in readings), default=None), set()
+def _best_of(readings: list[Reading], pasted: Collection[Path]) -> Iterator[Finding]:
+    """The causes in the logs that say the most. Those of the other logs are their consequences."""
+    best = min((each.evidence for each in readings), default=None)
+    reported: set[str] = set()
     for reading in sorted(readings, key=lambda each: each.evidence):
         if best == Evidence.REMARK:
-            yield from check_ending(reading.path, reading.tail, reading.path in pasted)
+            yield check_ending(reading.path, reading.tail, reading.path in pasted)
         for hit in reading.causes():
             finding = _finding(reading, hit)
             if finding.id not in reported and reading.evidence == best:
@@ -269,3 +256,26 @@ def _first_causes(paths: list[Path], pasted: Collection[Path]) -> Iterator[Findi
                 yield replace(finding, severity="note", message=message, fix="Mend that one.")
             reported.add(finding.id)
         yield from (each for each in _later_failure(reading) if each.id not in reported)
+
+
+def check_logs(paths: list[Path], pasted: Collection[Path] = ()) -> Iterator[Finding]:
+    """Several logs are taken to be the ranks or nodes of one run. A `pasted` text need not hold a log at all."""
+    readings, undecided = [], []
+    for path in paths:
+        try:
+            readings.append(_read(path))
+        except (OSError, EOFError, zlib.error) as error:
+            message = f"This log cannot be read: {first_line(error)}"
+            yield Finding("unreadable", "error", str(path), None, message, "Check that it is whole.")
+    one_has_finished = any(each.has_finished for each in readings)
+    for reading in readings:
+        yield from _remarks(reading)
+        yield from _left_unread(reading)
+        is_slight = reading.evidence == Evidence.ANY_ERROR and one_has_finished
+        if reading.causes() and (reading.has_finished or is_slight):  # whatever it was, the run got over it
+            yield from (replace(_finding(reading, hit), severity="warning") for hit in reading.causes())
+            yield from filter(None, [check_learning(reading.path, reading.tail)])
+        else:
+            undecided.append(reading)
+    _compare_timeouts(undecided)
+    yield from _best_of(undecided, pasted)

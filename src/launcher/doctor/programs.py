@@ -8,25 +8,21 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from launcher.doctor.finding import Finding, Setting
+from launcher.doctor.finding import Finding, Setting, Severity
 from launcher.doctor.topology import Topology
 from launcher.errors import Refusal
 
 _FIRST_RANK = re.compile(r"is_(local_)?main_process|is_world_process_zero|rank\w*(\(\))? == 0")
 _LONGEST_STATEMENT = 80
-_COLLECTIVE_SAVES = (
-    "save_state",
-    "save_checkpoint",
-    "get_state_dict",
-    "save_16bit_model",
-    "save_model",
-    "barrier",
-    "wait_for_everyone",
-)
+_BARRIERS = ("barrier", "wait_for_everyone")
+# Under FSDP and DeepSpeed, these gather from every rank.
+_COLLECTIVE_SAVES = ("save_state", "save_checkpoint", "get_state_dict", "save_16bit_model", "save_model")
 
 
 @dataclass
 class Program:
+    """A Python script, in which rules look for calls and literal arguments."""
+
     path: Path
     source: str
     tree: ast.AST
@@ -38,12 +34,12 @@ class Program:
 
     def call(self, *endings: str, within: ast.AST | None = None) -> Setting | None:
         """The first call of a function whose dotted name ends so."""
-        calls = sorted(
-            (node for node in ast.walk(within or self.tree) if isinstance(node, ast.Call)), key=lambda node: node.lineno
-        )
-        return next(
-            (self._at(node, name) for node in calls if (name := ast.unparse(node.func)).endswith(endings)), None
-        )
+        calls = [node for node in ast.walk(within or self.tree) if isinstance(node, ast.Call)]
+        for node in sorted(calls, key=lambda node: node.lineno):
+            name = ast.unparse(node.func)
+            if name.endswith(endings):
+                return self._at(node, name)
+        return None
 
     def argument(self, name: str, pattern: str, of: str = "") -> Setting | None:
         """The first keyword argument or dictionary entry of this name whose source matches, in any call of `of`."""
@@ -64,10 +60,8 @@ class Program:
         return None
 
     def loads_before_setup(self) -> Setting | None:
-        load, setup = (
-            self.call("LM.from_pretrained", "AutoModel.from_pretrained"),
-            self.call("TrainingArguments", "SFTConfig", "Accelerator"),
-        )
+        load = self.call("LM.from_pretrained", "AutoModel.from_pretrained")
+        setup = self.call("TrainingArguments", "SFTConfig", "Accelerator")
         return load if load and setup and load.line < setup.line else None
 
 
@@ -135,27 +129,22 @@ def _placement(program: Program, shape: Topology | None, is_quantized: Setting |
             message,
             "Pass use_reentrant=False, or do not look for unused parameters.",
         )
-    is_certain = bool(shape and shape.world_size)
-    for branch in (
-        node
-        for node in ast.walk(program.tree)
-        if isinstance(node, ast.If) and _FIRST_RANK.search(ast.unparse(node.test))
-    ):
-        names = _COLLECTIVE_SAVES if shape and shape.backend in ("FSDP", "DEEPSPEED") else _COLLECTIVE_SAVES[-2:]
-        if not ast.unparse(branch.test).startswith("not ") and (
-            call := program.call(*names, within=ast.Module(branch.body, []))
-        ):
+    yield from _collectives_on_one_rank(program, shape)
+
+
+def _collectives_on_one_rank(program: Program, shape: Topology | None) -> Iterator[Finding]:
+    is_sharded = shape is not None and shape.backend in ("FSDP", "DEEPSPEED")
+    collectives = _BARRIERS + _COLLECTIVE_SAVES if is_sharded else _BARRIERS
+    for branch in (node for node in ast.walk(program.tree) if isinstance(node, ast.If)):
+        condition = ast.unparse(branch.test)
+        if not _FIRST_RANK.search(condition) or condition.startswith("not "):
+            continue
+        if call := program.call(*collectives, within=ast.Module(branch.body, [])):
+            # Another condition may keep it from running, and a barrier may pair with one in another branch.
+            may_be_meant = isinstance(branch.test, ast.BoolOp) or call.value.endswith(_BARRIERS)
+            severity: Severity = "error" if shape and shape.world_size and not may_be_meant else "warning"
             message = f"{call.value} is a collective, and only rank 0 reaches it, so the run hangs here."
-            yield call.finding(
-                "collective-on-one-rank",
-                "error"
-                if is_certain
-                and not isinstance(branch.test, ast.BoolOp)
-                and call.value.endswith(_COLLECTIVE_SAVES[:-2])
-                else "warning",
-                message,
-                "Call it on every rank.",
-            )
+            yield call.finding("collective-on-one-rank", severity, message, "Call it on every rank.")
 
 
 def check_program(program: Program, shape: Topology | None, scales_loss: bool) -> Iterator[Finding]:
@@ -170,14 +159,10 @@ def check_program(program: Program, shape: Topology | None, scales_loss: bool) -
         yield is_quantized.finding(
             "quantized-without-adapters", "error", message, "Add LoRA with peft's get_peft_model."
         )
-    scales_loss = (scales_loss or bool(program.argument("fp16", "True") or program.call("GradScaler"))) and not (
-        shape and shape.backend == "DEEPSPEED"
-    )
-    if (
-        scales_loss
-        and not has_adapters
-        and (half := program.argument("(torch_)?dtype", r"torch\.(float16|half)|'float16'", of="from_pretrained"))
-    ):
+    has_scaler = scales_loss or program.argument("fp16", "True") or program.call("GradScaler")
+    keeps_fp32_copies = shape is not None and shape.backend == "DEEPSPEED"
+    half = program.argument("(torch_)?dtype", r"torch\.(float16|half)|'float16'", of="from_pretrained")
+    if half and has_scaler and not (has_adapters or keeps_fp32_copies):
         message = "Trainable weights in fp16 under a loss scaler fail with 'Attempting to unscale FP16 gradients'."
         yield half.finding("fp16-trainable-weights", "error", message, "Load them in fp32, and let autocast use fp16.")
     collator = program.call("DataCollatorForLanguageModeling")

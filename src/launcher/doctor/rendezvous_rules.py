@@ -8,11 +8,10 @@ from launcher.doctor.jobs import Launch
 from launcher.doctor.placeholders import readable, unknowns
 from launcher.doctor.topology import Topology
 
-_RANK, _HEAD, _PORT = (
-    ("machine_rank", "node_rank"),
-    ("main_process_ip", "master_addr", "rdzv_endpoint"),
-    ("main_process_port", "master_port", "rdzv_endpoint"),
-)
+# Each launcher has its own name for these.
+_RANK = ("machine_rank", "node_rank")
+_HEAD = ("main_process_ip", "master_addr", "rdzv_endpoint")
+_PORT = ("main_process_port", "master_port", "rdzv_endpoint")
 
 
 def uses_ssh(launch: Launch, shape: Topology) -> bool:
@@ -26,17 +25,12 @@ def uses_ssh(launch: Launch, shape: Topology) -> bool:
 def _pdsh(launch: Launch) -> Finding:
     where = launch.settings.get("deepspeed_multinode_launcher") or launch.settings.get("deepspeed_config") or launch.at
     chosen = text(launch.settings, "deepspeed_multinode_launcher")
-    how = (
-        f"DeepSpeed's {chosen} launcher is used"
-        if chosen
-        else "With no deepspeed_multinode_launcher, accelerate picks pdsh"
-    )
-    how = how if launch.tool == "accelerate" else "The deepspeed command uses pdsh"
-    fix = (
-        "Set deepspeed_multinode_launcher: standard."
-        if launch.tool == "accelerate"
-        else "Add --no_ssh and --node_rank, or use torchrun."
-    )
+    if launch.tool == "deepspeed":
+        how, fix = "The deepspeed command uses pdsh", "Add --no_ssh and --node_rank, or use torchrun."
+    else:
+        by_default = "With no deepspeed_multinode_launcher, accelerate picks pdsh"
+        how = f"DeepSpeed's {chosen} launcher is used" if chosen else by_default
+        fix = "Set deepspeed_multinode_launcher: standard."
     if launch.srun is not None:
         return where.finding(
             "pdsh-under-srun",
@@ -69,10 +63,8 @@ def _node_rank(launch: Launch) -> Iterator[Finding]:
 
 
 def _head(launch: Launch) -> Iterator[Finding]:
-    head, fix = (
-        launch.first(_HEAD),
-        'Use the first node: $(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1), or its IP address.',
-    )
+    head = launch.first(_HEAD)
+    fix = 'Use the first node: $(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1), or its IP address.'
     # A file's fixed address cannot serve a Slurm job, whose nodes change.
     may_be_in_default_config = launch.tool == "accelerate" and not (launch.accelerate or launch.reservation.directives)
     if head is None and may_be_in_default_config:

@@ -46,16 +46,13 @@ def _directives(job: Job) -> Iterator[Finding]:
             "Move it up.",
         )
     for name, setting in directives.items():
+        folder = Path(text(directives, name)).parent
         if "$" in str(setting.value):
             message = f"#SBATCH expands no variables, so --{name.replace('_', '-')} is literally {setting.value}."
             yield setting.finding(
                 "variable-in-directive", "error", message, "Write the value out, use %j or %x, or pass it to sbatch."
             )
-        elif (
-            name in ("output", "error")
-            and "%" not in str(folder := Path(text(directives, name)).parent)
-            and not _exists(job.path.parent / folder)
-        ):
+        elif name in ("output", "error") and "%" not in str(folder) and not _exists(job.path.parent / folder):
             message = (
                 f"If the folder {folder} does not exist where the job is submitted, Slurm before 23.02 "
                 "ends it with no log. It does not exist here."
@@ -131,6 +128,7 @@ def _unexported_devices(job: Job) -> Iterator[Finding]:
 
 def _variables(job: Job) -> Iterator[Finding]:
     file, is_batch = str(job.path), bool(job.reservation.directives)
+    tools = {each.tool for each in job.launches}
     for name, word in job.script.assignments:
         setting = Setting(word.text, file, word.line)
         if name in _SLOW_NETWORK and word.text == "1":
@@ -140,16 +138,12 @@ def _variables(job: Job) -> Iterator[Finding]:
                 _SLOW_NETWORK[name],
                 f"Remove {name}, unless that hardware is known to be broken.",
             )
-        elif (
-            name in ("RANK", "LOCAL_RANK")
-            and unknowns(word.text, "batch")
-            and any(each.tool == "python" for each in job.launches)
-        ):
+        elif name in ("RANK", "LOCAL_RANK") and unknowns(word.text, "batch") and "python" in tools:
             message = f"{name} is set once, in the batch shell, so every task gets 0."
             yield setting.finding(
                 "node-rank-expanded-early", "error", message, "Set it inside the command that srun runs."
             )
-        elif _STALE.fullmatch(name) and any(each.tool != "python" for each in job.launches):
+        elif _STALE.fullmatch(name) and tools - {"python"}:
             message = (
                 f"{name} is the launcher's to set. This value is overridden, "
                 "or leaks into a run that did not ask for it."
@@ -162,11 +156,8 @@ def _variables(job: Job) -> Iterator[Finding]:
         for key, setting in launch.flags.items():
             for name in unknowns(str(setting.value), "unset"):
                 yield _empty_variable(job, name, key, setting, has_a_caller)
-            if (
-                "SLURM_GPUS_PER_NODE" in unknowns(str(setting.value))
-                and is_batch
-                and "gpus_per_node" not in job.reservation.directives
-            ):
+            lacks_the_directive = is_batch and "gpus_per_node" not in job.reservation.directives
+            if lacks_the_directive and "SLURM_GPUS_PER_NODE" in unknowns(str(setting.value)):
                 message = "Slurm sets $SLURM_GPUS_PER_NODE only for --gpus-per-node, so here it is empty."
                 yield setting.finding(
                     "variable-never-set", "error", message, "Use $SLURM_GPUS_ON_NODE inside the srun step."
@@ -176,11 +167,8 @@ def _variables(job: Job) -> Iterator[Finding]:
 def _containers(job: Job) -> Iterator[Finding]:
     for command in job.script.commands:
         words = [word.text for word in command.words]
-        if (
-            words[:1] in (["docker"], ["podman"])
-            and "run" in words[:3]
-            and not any(word.startswith(("--shm-size", "--ipc")) for word in words)
-        ):
+        starts_a_container = words[:1] in (["docker"], ["podman"]) and "run" in words[:3]
+        if starts_a_container and not any(word.startswith(("--shm-size", "--ipc")) for word in words):
             message = "The container gets a /dev/shm of 64 MB, too small for NCCL and data loaders."
             yield Finding(
                 "small-shared-memory",

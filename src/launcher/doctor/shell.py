@@ -17,6 +17,7 @@ _FROM_OUTSIDE = re.compile(
 )
 _HANDS_ON = re.compile(r"--export=(?!ALL$)|--export$|(env|docker|podman|apptainer|singularity)$")
 _COUNTER = re.compile(r"\b(\w+) *(?:\+\+|\+= *\d)|\b(\w+) *= *(?:\$\(\(|\$\[|\$\(expr |`expr )? *\$?\{?\2\}? *\+")
+_SRUN_SWITCH = re.compile(r"-[luKQv]|--(label|unbuffered|exclusive|overlap|pty|exact|kill-on-bad-exit)")
 _OTHER_BRANCHES = ("elif_clause", "else_clause", "case_item")
 _OPERATORS = {
     ast.Add: operator.add,
@@ -31,12 +32,16 @@ _BREAK = "\ue002"  # where an unquoted expansion splits into words
 
 @dataclass(frozen=True)
 class Word:
+    """A word after expansion. What is known only at run time stays in it as a placeholder."""
+
     text: str
     line: int
 
 
 @dataclass
 class Command:
+    """One command that the script would run."""
+
     words: list[Word]
     variables: dict[str, Word]
     """Its environment: those that are exported, or set in front of it."""
@@ -47,6 +52,8 @@ class Command:
 
 @dataclass
 class Script:
+    """All that a `Shell` has seen, in the order of the script."""
+
     commands: list[Command] = field(default_factory=list)
     assignments: list[tuple[str, Word]] = field(default_factory=list)
     syntax_errors: list[int] = field(default_factory=list)
@@ -72,6 +79,8 @@ def _arithmetic(node: ast.AST) -> int:
 
 
 class Shell:
+    """Walks a script as bash would run it, into a `Script`. Each `bash -c` or `eval` gets a Shell of its own."""
+
     def __init__(
         self,
         script: Script,
@@ -80,13 +89,11 @@ class Shell:
         first_line: int = 1,
         depth: int = 0,
     ) -> None:
-        self.script, self.variables, self.srun, self.first_line, self.depth = (
-            script,
-            dict(variables),
-            srun,
-            first_line,
-            depth,
-        )
+        self.script = script
+        self.variables = dict(variables)
+        self.srun = srun
+        self.first_line = first_line
+        self.depth = depth
         self.arrays: dict[str, list[Word]] = {}
         self.exported, self.exports_all = set(variables), False
         self.text, self.is_in_function = "", False
@@ -178,7 +185,8 @@ class Shell:
         name, appends = _source(target) if target else "", any(child.type == "+=" for child in node.children)
         if value and value.type == "array":
             words = [word for child in value.named_children if child.type != "comment" for word in self._words(child)]
-            self.arrays[name] = (self.arrays.get(name, []) * appends + words)[:1000]
+            earlier = self.arrays.get(name, []) if appends else []
+            self.arrays[name] = (earlier + words)[:1000]
             text = words[0].text if words else ""
         else:
             text = (self._lookup(name) if appends else "") + (self._expand(value, quoted=True) if value else "")
@@ -260,9 +268,8 @@ class Shell:
         names = [word.text.rpartition("/")[2] for word in words]
         if not names:
             return
-        self.script.sources_files |= (
-            names[0] in ("source", ".") and "activate" not in names[-1] + words[1 % len(words)].text
-        )
+        if names[0] in ("source", ".") and not any("activate" in word.text for word in words):
+            self.script.sources_files = True  # which may set any variable
         self.exports_all |= names[0] == "set" and any(re.fullmatch(r"-[a-z]*a[a-z]*|allexport", each) for each in names)
         if names[0] == "read":
             self.variables |= {
@@ -275,14 +282,7 @@ class Shell:
             start = next((at for at in range(len(words)) if _starts_command(words, at)), len(words))
             self._dispatch(words[start:], words[:start])
             return
-        inner = next(
-            (
-                at + 1
-                for at in range(1, len(words) - 1)
-                if re.fullmatch(r"-\w*c", names[at]) and {"bash", "sh"} & {*names[:at]}
-            ),
-            None,
-        )
+        inner = _inner_script(names)
         self.script.commands.append(Command(words[:inner], self._environment(), srun, self.is_in_function))
         if (inner or names[0] == "eval") and self.depth < _DEEPEST_SHELL:
             body = words[inner : inner + 1] if inner else words[1:]
@@ -293,31 +293,20 @@ class Shell:
             Shell(self.script, seen, srun, line, self.depth + 1).run(" ".join(word.text for word in body))
 
 
-_SRUN_FLAGS = (
-    "-l",
-    "-u",
-    "-K",
-    "-Q",
-    "-v",
-    "--label",
-    "--unbuffered",
-    "--exclusive",
-    "--overlap",
-    "--pty",
-    "--exact",
-    "--kill-on-bad-exit",
-)
+def _inner_script(names: list[str]) -> int | None:
+    """The place of the word that `bash -c` runs."""
+    for at in range(1, len(names) - 1):
+        if re.fullmatch(r"-\w*c", names[at]) and {"bash", "sh"} & {*names[:at]}:
+            return at + 1
+    return None
 
 
 def _starts_command(words: list[Word], at: int) -> bool:
     """Whether this is the first of srun's words that is neither an option nor an option's value."""
     before = words[at - 1].text if at else ""
-    takes_value = bool(re.fullmatch(r"--[\w-]+|-\w", before)) and before not in _SRUN_FLAGS
-    return (
-        not words[at].text.startswith("-")
-        and not takes_value
-        and not (unknowns(words[at].text, "unset") and at < len(words) - 1)
-    )
+    is_a_value = re.fullmatch(r"--[\w-]+|-\w", before) and not _SRUN_SWITCH.fullmatch(before)
+    is_empty = unknowns(words[at].text, "unset") and at < len(words) - 1
+    return not (words[at].text.startswith("-") or is_a_value or is_empty)
 
 
 def read_script(text: str, variables: dict[str, str]) -> Script:

@@ -52,16 +52,18 @@ def _types(settings: Settings, keys: tuple[str, ...]) -> Iterator[Finding]:
 
 def check_against_trainer(config: Config, launch: Launch | None, program: Program | None) -> Iterator[Finding]:
     own, in_script, flags = config.settings, script_arguments(program), launch.program_flags if launch else {}
-    yield from _types(own, (*_ARGUMENTS, "train_batch_size")) if config.is_json else ()
     yield from _types(in_script, tuple(set(_ARGUMENTS.values())))
-    for key in ("fp16.enabled", "bf16.enabled") if config.is_json else ():
-        if key in own and own[key].value in ("false", "False"):
+    if config.is_json:
+        yield from _types(own, (*_ARGUMENTS, "train_batch_size"))
+    for key in ("fp16.enabled", "bf16.enabled"):
+        if config.is_json and key in own and own[key].value in ("false", "False"):
             message = f'{key} is the string "{own[key].value}", which some versions take for true.'
             yield own[key].finding("value-type", "warning", message, "Write false, without quotes.")
     uses_trainer = bool(program and program.call("Trainer"))
     for key, argument in _ARGUMENTS.items():
         given = flags | in_script
-        if None in (theirs := _number(given, argument), ours := _number(own, key)) or theirs == ours:
+        ours, theirs = _number(own, key), _number(given, argument)
+        if ours is None or theirs is None or ours == theirs:
             continue
         # accelerate lets DeepSpeed's accumulation win, with a line in the log.
         is_certain = uses_trainer and (argument in in_script or key != "gradient_accumulation_steps")

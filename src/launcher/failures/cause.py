@@ -1,70 +1,59 @@
-"""A kind of failure: how it looks, what it means, and the fix."""
+"""A known failure: how it looks, what it means, and what to do."""
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from string import Template
+from dataclasses import dataclass
+from enum import IntEnum, auto
+from functools import cached_property
 
 
-@dataclass(frozen=True)
-class Sighting:
-    """A cause's pattern in a log."""
+class Role(IntEnum):
+    """What a line says about why a run ended, the most first."""
 
-    found: re.Match[str]
-    traceback: str
-    surroundings: str
-
-
-Reading = Callable[["Cause", Sighting], "Cause | None"]
+    CAUSE = auto()
+    """It names the reason."""
+    SYMPTOM = auto()
+    """The process's own failure, whose reason is usually in another line."""
+    CONSEQUENCE = auto()
+    """Usually the echo of another rank's failure."""
+    SIGNAL = auto()
+    """Only the signal that ended the process, which still points to a reason."""
+    EXIT = auto()
+    """Only that the process ended."""
 
 
 @dataclass(frozen=True)
 class Cause:
+    """An entry of the catalogue. Each alternative of its pattern needs a log in `tests/fixtures/failures.yaml`."""
+
     id: str
-    pattern: re.Pattern[str]
-    """Of one line. It must suit RE2 too, so it has no look-around."""
+    pattern: str
+    """Of one line. Logs are searched with RE2, so it has no look-around."""
     meaning: str
-    """Here and in the fix, `$name` stands for the pattern's group of that name."""
     fix: str
-    """For someone else's set-up."""
+    """For someone else's set-up, in the terms of their trainer. Only `launch doctor` shows it."""
     fix_here: str = ""
-    """For a run of ours, where that differs."""
-    near: re.Pattern[str] | None = None
-    """What the traceback or the lines around must hold too, where one error has several causes."""
-    reading: Reading | None = None
-    """Says more from the error's figures, names or traceback, or returns None where they rule this cause out."""
-    is_consequence: bool = False
-    """Usually the echo of another rank's failure."""
-    is_symptom: bool = False
-    """The process's own failure, whose reason is usually in another line."""
-    is_general: bool = False
-    """An error that libraries catch and put in better words, so a known cause after it says more."""
-    is_verdict: bool = False
-    """Only how the process ended, such as a signal. An error of its own says more."""
+    """For a run of ours, whose report shows the meaning only with this. So the meaning must then suit both."""
+    role: Role = Role.CAUSE
     in_warning: bool = False
-    """Printed as a warning, which many healthy runs print too."""
+    """Whether it counts in a warning too, although healthy runs may print that."""
+    refine: "Callable[[Cause, str, str], Cause] | None" = None
+    """From this entry, the error and its traceback, a more exact cause."""
 
-    def seen_in(self, line: str, traceback: str, surroundings: str) -> "Cause | None":
-        found = self.pattern.search(line)
-        if found is None or (self.near and not self.near.search(surroundings)):
+    @cached_property
+    def regex(self) -> re.Pattern[str]:
+        return re.compile(self.pattern, re.MULTILINE)
+
+    @property
+    def is_consequence(self) -> bool:
+        return self.role in (Role.CONSEQUENCE, Role.EXIT)
+
+    @property
+    def is_ending(self) -> bool:
+        """Whether it only tells how the process ended."""
+        return self.role in (Role.SIGNAL, Role.EXIT)
+
+    def seen_in(self, error: str, traceback: str) -> "Cause | None":
+        if not self.regex.search(error):
             return None
-        worded = self.worded(**found.groupdict(""))
-        return self.reading(worded, Sighting(found, traceback, surroundings)) if self.reading else worded
-
-    def worded(self, **names: str) -> "Cause":
-        meaning, fix = (Template(text).safe_substitute(names) for text in (self.meaning, self.fix))
-        return replace(self, meaning=meaning, fix=fix)
-
-
-def cause(
-    name: str,
-    pattern: str,
-    meaning: str,
-    fix: str,
-    here: str = "",
-    near: str = "",
-    reading: Reading | None = None,
-    **kind: bool,
-) -> Cause:
-    compiled = re.compile(pattern, re.MULTILINE)
-    return Cause(name, compiled, meaning, fix, here, re.compile(near) if near else None, reading, **kind)
+        return self.refine(self, error, traceback) if self.refine else self

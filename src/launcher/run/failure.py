@@ -1,4 +1,8 @@
-"""One report for a failed run: the first real error, where it happened, and what to do."""
+"""One report for a failed run: the first real error, where it happened, and what to do.
+
+Advice comes only from a known cause's `fix_here`. Its `fix` speaks of other trainers, so where it has no `fix_here`,
+the report is the error and its stack.
+"""
 
 import re
 import shlex
@@ -7,8 +11,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from launcher.failures import device_memory
-from launcher.failures.catalogue import HOST_MEMORY, classify
+from launcher.failures.catalogue import classify
 from launcher.failures.cause import Cause
+from launcher.failures.host import HOST_MEMORY
 from launcher.redact import redact
 from launcher.run.checkpoints import newest_complete
 from launcher.run.folder import RunFolder
@@ -20,6 +25,8 @@ _LOG_TAIL = 2**16
 
 @dataclass
 class Failure:
+    """Why a run failed, as `diagnose` works it out. `text` gives the report that the user sees."""
+
     headline: str
     details: list[str] = field(default_factory=list)
     log: Path | None = None
@@ -63,19 +70,24 @@ def _when(record: Record) -> str:
     )
 
 
+def _advice(cause: Cause | None) -> list[str]:
+    """Empty unless it was written for a run of ours."""
+    return [cause.meaning, cause.fix_here] if cause and cause.fix_here else []
+
+
 def _from_error(folder: RunFolder, record: Record, is_alone: bool = False) -> Failure:
     failure = Failure(
         f"{_who(record)} failed {_when(record)}.", [record.error], folder.log(record.rank), phase=record.phase
     )
-    if record.ending == "error":
-        cause = classify(record.error, record.stack)
-        if cause and not (is_alone and cause.is_consequence):
-            failure.cause = cause.id
-            # A general cause's own fix is in the terms of other trainers.
-            fix = cause.fix_here or ("" if cause.is_general else cause.fix)
-            failure.details += [cause.meaning, fix]
-        if not (cause and cause.fix_here) or cause.id == "version-mismatch":  # it may lie in the user's own code
-            failure.details.insert(0, "".join(record.stack.splitlines(keepends=True)[-8:]))
+    if record.ending == "refused":  # our own words, which give the fix
+        return failure
+    cause = classify(record.error, record.stack)
+    if cause and is_alone and cause.is_consequence:  # there is no other rank that it could follow from
+        cause = None
+    failure.cause = cause.id if cause else None
+    stack = "".join(record.stack.splitlines(keepends=True)[-8:])
+    advice = _advice(cause)
+    failure.details = [record.error, *advice] if advice else [stack, record.error]
     return failure
 
 
@@ -91,7 +103,14 @@ def _explains(cause: Cause, signal_name: str | None) -> bool:
     if signal_name in ("SIGKILL", "SIGTERM"):
         return cause.id == "host-memory"
     is_watchdogs_abort = signal_name == "SIGABRT" and cause.id == "collective-timeout"
-    return is_watchdogs_abort or not (cause.is_consequence or cause.is_general)
+    return is_watchdogs_abort or not cause.is_consequence
+
+
+def _error_and_stack(cause: Cause, output: str) -> list[str]:
+    """The last line that shows the cause, and those after it, where faulthandler writes the stack."""
+    lines = [line for line in output.splitlines() if line.strip()]
+    start = max((index for index, line in enumerate(lines) if cause.regex.search(line)), default=0)
+    return [line[:300] for line in lines[start : start + 10]]
 
 
 def _from_silence(folder: RunFolder, record: Record, others: list[Record], starter_output: str) -> Failure:
@@ -104,9 +123,10 @@ def _from_silence(folder: RunFolder, record: Record, others: list[Record], start
     failure = Failure(
         f"{_who(record)} {how} {f'in step {step}' if step else f'during {record.phase}'}.", [], log, phase=record.phase
     )
-    cause = classify(tail(log).rpartition("=== ")[2] + (name or ""))
+    last_attempt = tail(log).rpartition("=== ")[2]
+    cause = classify(f"{last_attempt}\n{name or ''}")
     if cause and _explains(cause, name):
-        failure.cause, failure.details = cause.id, [cause.meaning, cause.fix_here or cause.fix]
+        failure.cause, failure.details = cause.id, _advice(cause) or _error_and_stack(cause, last_attempt)
     elif name in ("SIGKILL", None):
         certain = "oom-kill" in starter_output.replace("_", "-") or any(
             o.oom_kills for o in others if o.host == record.host
@@ -184,8 +204,5 @@ def diagnose(folder: RunFolder, starter_log: Path | None) -> Failure:
     ):
         details = ["Put hardware.runs_dir on a file system that all nodes share."]
         return Failure(f"{node[1]} does not see the run folder {folder.path}.", details, starter_log)
-    cause = classify(output)
     last_lines = [line for line in output.splitlines() if line.strip()][-6:]
-    return Failure(
-        "the workers did not start.", [*last_lines, *([cause.meaning, cause.fix] if cause else [])], starter_log
-    )
+    return Failure("the workers did not start.", [*last_lines, *_advice(classify(output))], starter_log)
