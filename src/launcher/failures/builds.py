@@ -67,7 +67,8 @@ CAUSES = (
     ),
     Cause(
         "bitsandbytes-build",
-        r"CUDA Setup failed despite|bitsandbytes was compiled without GPU support|Configured CUDA binary not found",
+        r"CUDA Setup failed despite|bitsandbytes was compiled without GPU support|Configured CUDA binary not found"
+        r"|not available in CPU-only version of bitsandbytes",
         "bitsandbytes loaded its CPU library: it sees no GPU, or has no library for this CUDA version.",
         "Check torch.cuda.is_available(), upgrade bitsandbytes, and run `python -m bitsandbytes`.",
         in_warning=True,

@@ -64,7 +64,7 @@ CAUSES = (
     Cause(
         "collective-mismatch",
         r"mismatch between collectives|timeouts in different collectives|op\.preamble\.length"
-        r"|disagreement between rank0 and rank",
+        r"|disagreement on list (length|contents) between rank0 and rank",
         "Ranks are in different collectives: one skipped a batch, a save or a module that the others ran.",
         "Give every rank equally many batches, call saves and evaluation on all ranks, and make every batch use the "
         "same modules. For experts under ZeRO-3, use set_z3_leaf_modules.",
