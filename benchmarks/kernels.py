@@ -13,13 +13,13 @@ import torch
 from launcher.check import tiny
 from launcher.check.report import markdown
 from launcher.hardware.inventory import take_inventory
-from launcher.models.load import build
+from launcher.kernels import fused
+from launcher.models.loading.load import build
 from launcher.models.work import Work
 from launcher.plan import search
-from launcher.plan.language_workload import language_facts
 from launcher.spec.compose import compose
-from launcher.tasks import fused
-from launcher.tasks.language_model import LanguageModel
+from launcher.tasks.causal_lm.model import LanguageModel
+from launcher.tasks.causal_lm.workload import language_facts
 
 JOB = "recipe=lora_llama8b data.max_length=4096 train.global_batch_size=2 hardware=1gpu hardware.gpu_model=h200"
 

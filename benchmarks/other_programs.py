@@ -165,7 +165,7 @@ def main() -> int:
         root = Path(scratch)
         if options.export:
             return int(not judge(options.export.name, options.export, options.prompts, options, root))
-        execute(options.python, *HELPER, "make", root, HERE.parent / "docs/runs.md", BYTE_PAIRS)
+        execute(options.python, *HELPER, "make", root, HERE.parent / "docs/results.md", BYTE_PAIRS)
         for number, (name, (base, is_saved_again, settings)) in enumerate(CASES.items()):
             if options.only in name:
                 (folder := root / str(number)).mkdir()

@@ -105,7 +105,11 @@ def main() -> int:
     quiet_libraries()
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     torch.set_num_threads(1)
-    for name in ("deepspeed", "launcher.results.language", "launcher.plan.planner"):  # once, rather than in each fork
+    for name in (
+        "deepspeed",
+        "launcher.tasks.causal_lm.export",
+        "launcher.plan.planner",
+    ):  # once, rather than in each fork
         importlib.import_module(name)
     with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("fork")) as pool:
         outcomes = pool.map(partial(in_own_process, options.set), options.kinds)

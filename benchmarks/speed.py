@@ -75,7 +75,7 @@ class Case:
         ]
 
     def trl_settings(self, contender: str) -> dict[str, Any]:
-        """TRL's best has no recomputing. On a CPU it takes one example at a time, and so no padding."""
+        """TRL's best has no checkpointing. On a CPU it takes one example at a time, and so no padding."""
         share = self.batch // self.ranks
         if contender == "TRL defaults":
             return {"per_device_train_batch_size": share}

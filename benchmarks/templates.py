@@ -107,7 +107,11 @@ def prepared(row: Row, tokenizer: Any, folder: Path) -> tuple[list[Row], str]:
         settings | {"model.name": str(folder), "eval.size": 0, "train.steps": 1, "train.global_batch_size": 1}
     )
     data, corpus = prepare_data(spec, tokenizer)
-    examples = [{"input_ids": tokens.ids.tolist(), "labels": tokens.labels().tolist()} for (tokens,) in corpus.train]
+    examples = [
+        {"input_ids": tokens.ids.tolist(), "labels": tokens.labels().tolist()}
+        for example in corpus.train
+        for tokens in example.sequences
+    ]
     return examples, " ".join(data.notices)
 
 

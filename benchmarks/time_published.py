@@ -21,8 +21,8 @@ from launcher.check.report import markdown
 from launcher.hardware.inventory import take_inventory
 from launcher.plan import search
 from launcher.plan.estimate.time import CONSTANTS, RANGE, Constants, Step
-from launcher.plan.language_workload import language_facts
 from launcher.spec.compose import compose
+from launcher.tasks.causal_lm.workload import language_facts
 
 Row = dict[str, str]
 MOST_ERROR = 0.15
@@ -89,8 +89,8 @@ def planned_step(row: Row, model: Path) -> Step:
     inventory = take_inventory(spec.hardware, to_run_here=False, elsewhere=True)
     workload = language_facts(spec, None).workload(spec, spec.precision)
     step = search.step_of(spec, inventory, search.best_fit(spec, inventory, workload))
-    if row["grad_checkpointing"] == "selective":  # such runs recompute about half
-        return replace(step, savings=replace(step.savings, recomputed=step.savings.recomputed // 2))
+    if row["grad_checkpointing"] == "selective":  # such runs checkpoint about half
+        return replace(step, savings=replace(step.savings, checkpointed=step.savings.checkpointed // 2))
     return step
 
 

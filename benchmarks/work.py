@@ -26,11 +26,12 @@ from launcher.check.batch import LAUNCH, TORCHRUN
 from launcher.check.report import markdown
 from launcher.check.shapes import random_model, random_rows
 from launcher.check.tiny import write_jsonl
+from launcher.data.batch import collate
+from launcher.data.examples import Tokens
 from launcher.data.micro_batches import MicroBatcher
-from launcher.data.tokens import Tokens
 from launcher.plan.estimate.allocations import AllocationCounter
 from launcher.plan.skeleton import make_fake
-from launcher.tasks.language_model import LanguageModel, collate
+from launcher.tasks.causal_lm.model import LanguageModel
 from launcher.units import GIB
 
 BATCH = 8
@@ -78,7 +79,7 @@ def data_table(name: str, arguments: list[str]) -> str:
         [
             [
                 sum(step[batch].sum() for batch in batches)
-                for batches in MicroBatcher(step, [1, 1], [2**20] * 2, False).split(np.arange(2 * BATCH))
+                for batches in MicroBatcher(step, [1, 1], [2**20] * 2, False).split()
             ]
             for step in steps
         ]
@@ -87,7 +88,7 @@ def data_table(name: str, arguments: list[str]) -> str:
     for label, loads, fast in (("launch", ours, True), ("padded, full logits", padded, False)):
         flops, peak = one_step(name, first, fast)
         imbalance = (loads.max(axis=1) / loads.min(axis=1) - 1).max()
-        per_target = flops / sum(each.trained.sum() for each in first)
+        per_target = flops / sum(each.loss_mask.sum() for each in first)
         table.append(
             (
                 label,
@@ -124,18 +125,18 @@ class HostReads(TorchFunctionMode):
 
 def count_in_worker(paths: list[str]) -> None:
     from launcher.run.folder import RunFolder
-    from launcher.train.loop import Loop
+    from launcher.train.passes import Passes
     from launcher.train.watchdog import Watchdog
     from launcher.train.worker import join, train
 
-    train_on, counts, rank = Loop._train_on, Counter[str](), int(os.environ["RANK"])
+    train_on, counts, rank = Passes.train_on, Counter[str](), int(os.environ["RANK"])
 
-    def counted(*arguments: Any) -> Any:
+    def counted(*arguments: Any, **options: Any) -> Any:
         counts.clear()
         with Collectives(counts), HostReads(counts):
-            return train_on(*arguments)
+            return train_on(*arguments, **options)
 
-    Loop._train_on = counted
+    Passes.train_on = counted
     for folder in map(RunFolder, map(Path, paths)):
         if rank == 0:
             folder.begin_attempt()

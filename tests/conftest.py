@@ -217,7 +217,9 @@ def released(tmp_path, request):
     from support.releases import RELEASE
 
     commit = getattr(request, "param", RELEASE)
-    archive = subprocess.run(["git", "archive", commit, "src", "conf", "recipes"], cwd=ROOT, capture_output=True)
+    archive = subprocess.run(
+        ["git", "archive", commit, "src", "conf", "recipes", "docs", "examples"], cwd=ROOT, capture_output=True
+    )
     if archive.returncode:
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"this checkout lacks commit {commit}")
     Path("released").mkdir()

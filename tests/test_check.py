@@ -51,7 +51,7 @@ def test_wrong_results_fail(monkeypatch, tmp_path):
         *("FAILED", "FAILED", "passed", "FAILED")
     ]
     assert attempt("", within, [1.0, math.nan], [1.0, 1.0], 0.1, "losses").outcome == "FAILED"
-    monkeypatch.setattr("launcher.tasks.head.logit_transform", lambda config: (1.1, None))
+    monkeypatch.setattr("launcher.kernels.chunked_loss.logit_transform", lambda config: (1.1, None))
     monkeypatch.setattr(tiny, "ARCHITECTURES", {"llama": {}})
     outcomes = {result.name: result.outcome for result in kernels.run(Bench("cpu", tmp_path))}
     assert outcomes["llama in bf16"] == "FAILED"

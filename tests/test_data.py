@@ -11,7 +11,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from launcher.data import json_rows, sources
+from launcher.data.readers import json_rows, sources
 from launcher.data.rows import LARGEST_ROW
 
 from support.commands import call, refused

@@ -17,9 +17,11 @@ from launcher.check.batch import run_together
 from launcher.models import experts
 from launcher.models.blocks import find_blocks
 from launcher.models.config import read_config
-from launcher.models.load import load_mapped
-from launcher.models.place import Placement
+from launcher.models.loading.load import load_mapped
+from launcher.models.loading.place import Placement
 from launcher.models.quantize import Nf4Linear
+from launcher.transforms import Transforms
+from launcher.transforms.base import Settings
 
 from support.commands import call, curve, metrics, plan, refused, write_only
 from support.models import on, train_all
@@ -63,13 +65,13 @@ def models(once):
 def runs(once, world, models):
     def arguments(name):
         kind, method, strategy = name.split("-")
-        recomputes = f"memory.activation_checkpointing={strategy == 'fsdp'}"
+        checkpoints = f"memory.activation_checkpointing={strategy == 'fsdp'}"
         return [
             *world.arguments,
             f"model.name={models / kind}",
             f"method={method}",
             "lora.experts=true",
-            recomputes,
+            checkpoints,
             *on(strategy),
         ]
 
@@ -215,7 +217,8 @@ def test_experts_are_fused_and_quantised_a_block_at_a_time(models):
         held.append([sum(each.untyped_storage().nbytes() for each in one.parameters()) for one in (first, second)])
 
     note()
-    Placement(torch.device("cpu"), torch.float32, torch.float32, Nf4Linear).apply(
+    quantizing = Transforms(Settings(torch.device("cpu"), torch.float32, quantized=Nf4Linear))
+    Placement(torch.device("cpu"), torch.float32, torch.float32, quantizing.convert).apply(
         model, list(find_blocks(model).values()), note
     )
     packed = 16 * 3 * 24 * 32 // 2

@@ -1,23 +1,24 @@
 """Fused kernels against stock models. torch traces each function for real, and runs the graph without a compiler."""
 
 from functools import partial
-from types import SimpleNamespace
 
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
-from test_fast_path import assert_same_gradients, padded, sequences, stock
+from test_packing_and_chunked_loss import assert_same_gradients, padded, sequences, stock
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+from transformers.models.llama import modeling_llama
 
+from launcher.data.batch import collate
+from launcher.kernels import fused
+from launcher.kernels.attention import Segments, packed_attention
+from launcher.kernels.fused import attention, base, norms, rope
 from launcher.models import adapters
-from launcher.models.blocks import find_blocks
 from launcher.spec.schema import Lora
-from launcher.tasks import fused
-from launcher.tasks.attention import Segments, packed_attention
-from launcher.tasks.fused import attention, base, norms
-from launcher.tasks.language_model import LanguageModel, collate
-from launcher.train.blocks import prepare_blocks
+from launcher.tasks.causal_lm.model import LanguageModel
+from launcher.transforms import Transforms
+from launcher.transforms.base import Settings
 
 from support.commands import plan
 
@@ -64,6 +65,21 @@ def test_fused_gradients_equal_the_stock_models(kind, request):
         assert counter.frame_count == compiled >= 8, "one each way, and none for a new length"
 
 
+def test_fused_rope_runs_in_its_own_model_and_no_other(monkeypatch):
+    """Not even in the middle of a pass, which is when a generator in another thread would look."""
+    model, other, stock_function = with_fusions(stock("llama")), stock("llama"), modeling_llama.apply_rotary_pos_emb
+    model.fusions["RoPE"].on, calls, seen = True, [], []
+    monkeypatch.setattr(rope._Rotated, "apply", lambda *arguments: calls.append(1) or stock_function(*arguments[:4]))
+
+    def look(*_):
+        seen.append(modeling_llama.apply_rotary_pos_emb)
+        other(**padded())
+
+    model.policy.model.layers[0].self_attn.o_proj.register_forward_hook(look)
+    loss_of(model)
+    assert (len(calls), seen) == (2, [stock_function])
+
+
 @pytest.mark.parametrize("dropout", [0.0, 0.3])
 def test_fused_lora_equals_stock_peft(dropout):
     found = []
@@ -106,11 +122,9 @@ def test_flex_attention_has_the_plain_paths_windows_caps_and_sinks(graphs, monke
     torch.testing.assert_close(flex, plain, atol=1e-5, rtol=0)
 
 
-def test_recomputed_blocks_are_compiled_into_graphs_that_serve_every_length(graphs):
+def test_checkpointed_blocks_are_compiled_into_graphs_that_serve_every_length(graphs):
     model, plain = (LanguageModel(stock("llama"), None, packed=True, chunked=True) for _ in range(2))
-    chosen = SimpleNamespace(checkpointed_blocks=2, offloaded_blocks=0, tiled_mlp=False)
-    chosen.spec = SimpleNamespace(speed=SimpleNamespace(compile=True))
-    prepare_blocks(chosen, find_blocks(model), [], CPU, lambda: None)
+    Transforms(Settings(CPU, torch.float32, compile=True, checkpointed_blocks=2)).apply(model)
     counts = []
     for lengths in ([9, 14], [21], [77, 3]):
         for each in (model, plain):

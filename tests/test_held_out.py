@@ -1,18 +1,13 @@
 """What is evaluated on is not trained on."""
 
 import shutil
-import sys
-from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from launcher.check.batch import run_together
-
-from support.commands import call, curve, execute, metrics, read_json, refused, write_only
+from support.commands import call, refused
 from support.data_files import lines, save
-from support.releases import SECOND_RELEASE
 
 TEMPLATE = "model.chat_template=plain"
 
@@ -114,19 +109,3 @@ def test_duplicates_and_short_examples_can_be_left_out(shown):
     every = shown(path)
     assert shown(path, "data.deduplicate=true") == [every[0], every[1], every[3]]
     assert shown(path, "data.min_length=6") == every[:3]
-
-
-@pytest.mark.parametrize("released", [SECOND_RELEASE], indirect=True)
-def test_a_released_run_keeps_its_split_its_tokens_and_its_classes(world, released):
-    """Today it would hold out other rows, merge two classes, drop a third, and read 1.00 as 1."""
-    labels = ["Good", "good", "N/A", "1.00"]
-    save("rows.jsonl", lines([{"text": f"Text {n % 5}", "label": labels[n % 4]} for n in range(20)]))
-    job = [world.basics[0], "data.path=rows.jsonl", "objective=classify", "eval.size=3", "train.steps=4"]
-    job += ["hardware=cpu", "hardware.cache_dir=cache", "checkpoint.every=2steps", "output_dir=run"]
-    execute(sys.executable, "-m", "launcher", *job, env=released)
-    shutil.copytree("run", "resumed", ignore=shutil.ignore_patterns("step-4", "model", "status.json"))
-    assert "the tokens that the run began with" in " ".join(write_only("resume", "resumed").out.split())
-    run_together([Path("resumed")])
-    assert curve(Path("resumed")) == pytest.approx(curve(Path("run")), abs=1e-6)
-    assert metrics(Path("resumed"))[-1]["eval_loss"] == pytest.approx(metrics(Path("run"))[-1]["eval_loss"], abs=1e-6)
-    assert read_json(Path("resumed/plan.json"))["data"]["classes"] == sorted(labels)

@@ -13,16 +13,16 @@ from safetensors.torch import load_file
 
 from launcher.check import tiny
 from launcher.mesh import DDP, FSDP, Mesh
-from launcher.models import read_ahead
 from launcher.models.blocks import find_blocks
-from launcher.models.load import load_mapped
-from launcher.models.place import Placement
+from launcher.models.loading import read_ahead
+from launcher.models.loading.load import load_mapped
+from launcher.models.loading.place import Placement
 from launcher.optimizers.adamw import AdamW
 from launcher.plan.estimate.memory import MemoryModel
-from launcher.plan.language_workload import language_facts
 from launcher.plan.layout import Layout
 from launcher.results.weights import SavedTensors
 from launcher.spec.compose import compose
+from launcher.tasks.causal_lm.workload import language_facts
 from launcher.train import writer
 
 from support.commands import execute, launch, write_only
@@ -45,9 +45,7 @@ def test_each_block_is_read_in_order_before_it_is_touched(tmp_path, monkeypatch)
     def placed(*_):
         faults.append(resource.getrusage(resource.RUSAGE_THREAD).ru_majflt)
 
-    Placement(torch.device("cpu"), torch.float32, torch.float32, None).apply(
-        model, list(find_blocks(model).values()), placed
-    )
+    Placement(torch.device("cpu"), torch.float32, torch.float32).apply(model, list(find_blocks(model).values()), placed)
     assert faults[-1] == faults[0], "after the first block, which also loads torch's own code"
     content = (tmp_path / "model.safetensors").read_bytes()
     second = [each for name, each in load_file(tmp_path / "model.safetensors").items() if ".layers.1." in name]
@@ -92,7 +90,7 @@ def test_plan_counts_a_saves_host_copies():
 RECORD_MOVES = """
 import json, sys
 from launcher.check import batch
-from launcher.train import loop
+from launcher.train import passes
 from launcher.train.strategies.native import Native
 
 def logged(name, function):
@@ -101,7 +99,7 @@ def logged(name, function):
         return function(*arguments)
     return call
 
-loop.to_device, Native.accumulate = logged("move", loop.to_device), logged("pass", Native.accumulate)
+passes.to_device, Native.accumulate = logged("move", passes.to_device), logged("pass", Native.accumulate)
 batch._work("0", "run")
 """
 

@@ -13,9 +13,9 @@ from benchmarks import architectures
 from launcher.check import reference, tiny
 from launcher.errors import Refusal
 from launcher.models.config import read_config
-from launcher.models.deferred import materialise
-from launcher.models.load import load_mapped
-from launcher.tasks.probe import Faults
+from launcher.models.loading.deferred import materialise
+from launcher.models.loading.load import load_mapped
+from launcher.tasks.causal_lm.probe import Faults
 
 from support.commands import call, curve, metrics, plan, read_json
 from support.models import GATED_DELTA, on, save_multimodal, train_all
@@ -88,7 +88,7 @@ def test_multimodal_checkpoint_trains_as_the_stock_one_and_exports_whole(name, r
 
 @pytest.mark.parametrize("kind", ["lfm2", "qwen3_next", "nemotron_h", "granitemoehybrid"])
 def test_hybrids_join_their_examples(kind, tmp_path):
-    assert architectures.judge(kind, tmp_path) == ("Joined, chunked loss", "")
+    assert architectures.judge(kind, tmp_path) == ("Packed, chunked loss", "")
 
 
 def test_an_adapter_on_mambas_output_is_not_skipped_by_the_fused_kernel(tmp_path, monkeypatch):
@@ -104,8 +104,8 @@ def test_an_adapter_on_mambas_output_is_not_skipped_by_the_fused_kernel(tmp_path
 
 
 def test_the_sweep_notices_a_wrong_path(tmp_path, monkeypatch):
-    monkeypatch.setattr("launcher.plan.language_workload.probe", lambda *_: Faults(None, None, None, None))
-    monkeypatch.setattr("launcher.tasks.language_model.find_mixers", lambda _: [])
+    monkeypatch.setattr("launcher.tasks.causal_lm.workload.probe", lambda *_: Faults(None, None, None, None))
+    monkeypatch.setattr("launcher.tasks.causal_lm.model.find_mixers", lambda _: [])
     assert architectures.judge("lfm2", tmp_path)[0] == architectures.WRONG
 
 

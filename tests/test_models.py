@@ -16,9 +16,9 @@ from launcher.check import tiny
 from launcher.errors import Refusal
 from launcher.models.blocks import find_blocks
 from launcher.models.config import read_config
-from launcher.models.deferred import materialise
-from launcher.models.load import load_mapped
-from launcher.models.place import Placement
+from launcher.models.loading.deferred import materialise
+from launcher.models.loading.load import load_mapped
+from launcher.models.loading.place import Placement
 
 from support.commands import launch, refused
 
@@ -37,7 +37,7 @@ def test_no_rank_reads_more_than_one_block_before_it_is_sharded(tmp_path):
         return {name for name, each in model.named_parameters() if not any(each.data_ptr() in span for span in ranges)}
 
     assert in_ram() == set()
-    Placement(torch.device("cpu"), torch.float32, torch.float32, None).apply(
+    Placement(torch.device("cpu"), torch.float32, torch.float32).apply(
         model, blocks, lambda *_: copied.append(in_ram())
     )
     assert {name.rsplit(".", 2)[0][:14] for name in copied[0]} == {"model.layers.0"}

@@ -9,8 +9,10 @@ from hypothesis import strategies as st
 
 from launcher.data.micro_batches import MicroBatcher
 from launcher.data.order import Order
+from launcher.data.step_sources.base import Selection
+from launcher.data.step_sources.indexed import Indexed
 from launcher.run.schedule import is_due, learning_rate
-from launcher.spec.schema import Train
+from launcher.spec.schema import Spec, Train
 
 SIZES = st.lists(st.integers(1, 60), min_size=1, max_size=60)
 
@@ -57,7 +59,7 @@ def test_weights_set_each_sources_share_and_no_example_is_left_out():
 )
 def test_ranks_get_equally_many_micro_batches_within_their_budgets(sizes, ranks, pads):
     batcher = MicroBatcher(np.array(sizes), *zip(*ranks, strict=True), pads)
-    dealt = batcher.split(np.arange(len(sizes)))
+    dealt = batcher.split()
     assert len({len(batches) for batches in dealt}) == 1
     assert sorted(index for batches in dealt for batch in batches for index in batch) == list(range(len(sizes)))
     for rank, (batches, (_, budget)) in enumerate(zip(dealt, ranks, strict=True)):
@@ -72,7 +74,7 @@ def test_work_follows_speed_within_five_percent(speeds):
     chance = np.random.RandomState(0)
     for _ in range(30):
         sizes = np.minimum(chance.lognormal(5.3, 0.6, 8 * sum(speeds)).astype(int), 1024)
-        dealt = MicroBatcher(sizes, speeds, [4096] * len(speeds), pads=False).split(np.arange(len(sizes)))
+        dealt = MicroBatcher(sizes, speeds, [4096] * len(speeds), pads=False).split()
         times = [
             sum(sizes[batch].sum() for batch in batches) / speed for batches, speed in zip(dealt, speeds, strict=True)
         ]
@@ -89,8 +91,8 @@ def test_learning_rate():
 
 
 def test_intervals():
-    order = Order([1] * 6, Train(global_batch_size=1, epochs=2))
-    assert [step for step in range(1, 9) if is_due("0.5epoch", step, order, 0)] == [3, 6]
-    assert [step for step in range(1, 9) if is_due("33%", step, order, 0)] == [4, 8]
+    source = Indexed(Selection.of(range(6), [1] * 6), Spec(train=Train(global_batch_size=1, epochs=2)), ())
+    assert [step for step in range(1, 9) if is_due("0.5epoch", step, source, 0)] == [3, 6]
+    assert [step for step in range(1, 9) if is_due("33%", step, source, 0)] == [4, 8]
     waits = [("30min", 1799), ("30min", 1800), ("never", 1e9)]
-    assert [is_due(interval, 1, order, seconds) for interval, seconds in waits] == [False, True, False]
+    assert [is_due(interval, 1, source, seconds) for interval, seconds in waits] == [False, True, False]

@@ -61,7 +61,7 @@ def mine(layer="nn.Tanh()", loss="model(batch).square().sum()"):
     return ["task.target=mine.py:Mine", "hardware=cpu", "train.lr=0.01"]
 
 
-def test_case_d_is_refused_with_the_tensor_and_its_line():
+def test_one_huge_activation_is_refused_with_the_tensor_and_its_line():
     message = refused("plan", f"recipe={LONG / 'broken.yaml'}", "hardware=4nodes_4xa100_40gb")
     line = int(
         re.search(
@@ -73,7 +73,7 @@ def test_case_d_is_refused_with_the_tensor_and_its_line():
     assert "is_causal=True" in message
 
 
-def test_case_d_fixed_and_case_e_plan_every_rank():
+def test_the_examples_plan_every_rank():
     fixed = plan(f"recipe={LONG / 'fixed.yaml'}", "hardware=4nodes_4xa100_40gb", "strategy=fsdp")
     assert (fixed["world_size"], fixed["precision"], fixed["model"]["block_classes"]) == (16, "bf16", ["CausalBlock"])
     captions = plan(f"recipe={CAPTIONS}", "hardware=2nodes_3xa6000", "precision=fp16")
@@ -141,8 +141,8 @@ def test_a_task_that_cannot_be_traced_says_so():
     assert re.search(r"cannot be traced .*mine.py, line 16.*trial step", planned["warnings"][0])
 
 
-def test_recomputing_can_be_asked_for_where_nothing_was_traced():
-    assert NO_TRACE.in_backward(recomputed=2) == 0
+def test_gradient_checkpointing_can_be_asked_for_where_nothing_was_traced():
+    assert NO_TRACE.in_backward(checkpointed=2) == 0
 
 
 def test_each_ranks_whole_copy_of_the_model_is_counted(faulty):

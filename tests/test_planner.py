@@ -20,7 +20,7 @@ def state_gib(planned):
     return sum(planned["ranks"][0]["parts"][part] for part in ("weights", "gradients", "optimizer")) / GIB
 
 
-def test_case_a_two_processes_under_ddp():
+def test_qlora_on_two_gpus_is_two_processes_under_ddp():
     planned = plan("recipe=qlora_llama7b", "hardware=2gpu", "hardware.gpu_model=t4")
     assert (planned["world_size"], planned["strategy"], planned["precision"]) == (2, "ddp", "fp16")
     assert [(rank["gpu_index"], rank["share"]) for rank in planned["ranks"]] == [("0", 0.5), ("1", 0.5)]
@@ -35,14 +35,14 @@ def test_plan_with_no_gpu_at_hand_states_the_card_and_draws_bars(monkeypatch):
     assert re.search(r"A100 40GB +50.0% +█+▒+·* +[\d.]+ GiB +39.4 GiB", shown)
 
 
-def test_case_b_must_shard():
+def test_full_gemma_must_shard():
     planned = plan(*CASE_B)
     assert (planned["strategy"], planned["precision"], planned["chunked_loss"]) == ("fsdp", "bf16", True)
     assert planned["spec"]["kl"]["beta"] > 0
     assert state_gib(planned) * 8 == pytest.approx(39.0 + 4.9, abs=0.1), "AdamW state and the frozen reference"
 
 
-def test_case_b_under_ddp_is_refused_with_the_arithmetic():
+def test_full_gemma_under_ddp_is_refused_with_the_arithmetic():
     message = refused("plan", *CASE_B, "strategy=ddp", "precision=fp32", "kl.beta=0")
     assert "weights 9.7 GiB + gradients 9.7 GiB + optimizer 19.5 GiB" in message
     assert "(A100 40GB) has 39.4 GiB" in message
@@ -51,7 +51,7 @@ def test_case_b_under_ddp_is_refused_with_the_arithmetic():
     assert forced["warnings"][0].startswith("Predicted not to fit")
 
 
-def test_case_b_with_8bit_adam_and_no_reference_replicates():
+def test_full_gemma_with_8bit_adam_and_no_reference_replicates():
     job = [*CASE_B, "precision=fp32", "train.optimizer=adamw_8bit", "kl.beta=0"]
     planned = plan(*job, "train.exact_embedding_state=false")
     assert planned["strategy"] == "ddp"
@@ -60,7 +60,7 @@ def test_case_b_with_8bit_adam_and_no_reference_replicates():
     assert state_gib(by_default) == pytest.approx(24.4 + 256000 * 2304 * (8 - 2 - 8 / 256) / GIB, abs=0.05)
 
 
-def test_case_c_shares_work_by_each_cards_means():
+def test_mixed_desktop_shares_work_by_each_cards_means():
     planned = plan(*CASE_C)
     assert (planned["strategy"], planned["offload"], planned["world_size"]) == ("ddp", "none", 4)
     assert [rank["device"] for rank in sorted(planned["ranks"], key=lambda rank: rank["share"])] == [
@@ -73,7 +73,7 @@ def test_case_c_shares_work_by_each_cards_means():
     assert planned["environment"]["CUDA_DEVICE_ORDER"] == "PCI_BUS_ID"
 
 
-def test_case_c_in_full_with_offload_is_refused_on_host_ram():
+def test_mixed_desktop_in_full_with_offload_is_refused_on_host_ram():
     assert re.search(
         r"needs [\d.]+ GiB of host RAM on a node, which has 8.0 GiB",
         refused("plan", *CASE_C, "method=full", "offload=all"),
@@ -175,3 +175,9 @@ def test_an_older_torch_shards_quantised_weights_with_zero3(monkeypatch):
     monkeypatch.setattr("launcher.plan.layout.fsdp_shards_bytes", lambda: False)
     assert plan("recipe=qlora_llama70b", "hardware=8gpu")["strategy"] == "zero3"
     assert "upgrade torch" in refused("plan", "recipe=qlora_llama70b", "hardware=8gpu", "strategy=fsdp")
+
+
+def test_a_script_that_asks_for_a_plan_is_not_blamed_for_the_models_tensors():
+    message = refused("plan", "recipe=lora_llama8b", "objective=dpo", "hardware=1gpu", "data.max_length=900000")
+    assert "grows with the tokens in one pass" in message
+    assert "made at" not in message

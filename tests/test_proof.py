@@ -12,8 +12,9 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 from launcher.check import reference, tiny
 from launcher.check.batch import run_together
-from launcher.results import frugal, language
+from launcher.results import frugal
 from launcher.run.folder import RunFolder
+from launcher.tasks.causal_lm import export as language
 
 from support.cards import card_code, loaded
 from support.commands import call, metrics, read_json, refused, write_only

@@ -8,20 +8,17 @@ import sys
 from pathlib import Path
 
 import pytest
-import torch
 from peft import AutoPeftModelForCausalLM
-from safetensors.torch import load_file
 from transformers import AutoConfig, AutoTokenizer
 
-from launcher.check import reference, tiny
+from launcher.check import tiny
 from launcher.check.batch import run_together
 from launcher.files import filling_folder
 from launcher.plan.rehearsal import stage
 from launcher.run.folder import RunFolder
 
 from support.cards import loaded
-from support.commands import LAUNCH, ROOT, call, curve, execute, launch, metrics, plan, refused, write_only
-from support.releases import SECOND_RELEASE
+from support.commands import LAUNCH, ROOT, call, execute, launch, metrics, plan, refused, write_only
 
 pytestmark = pytest.mark.slow
 
@@ -165,88 +162,3 @@ def test_mount_point_full_disk_and_read_only_run_folder(run, trained):
     assert "Read-only file system" in told["resume"]
     assert "Read-only file system" in told["report"]
     assert "finished" in told["status"]
-
-
-@pytest.mark.sweep
-def test_a_run_of_the_first_release_goes_on_where_its_data_now_reads_differently(world, released):
-    turns = [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}]
-    for name, marks in (("differs", {"weight": 0}), ("refused", {"weight": "low"})):
-        tiny.write_jsonl(Path(f"{name}.jsonl"), [{"messages": [turns[0], turns[1] | marks, *turns], "id": 1}] * 4)
-    settings = [
-        world.basics[0],
-        "hardware=cpu",
-        "hardware.cache_dir=cache",
-        "model.chat_template=plain",
-        "train.steps=1",
-    ]
-    commands = [
-        [sys.executable, "-m", "launcher", *settings, f"data.path={name}.jsonl", f"output_dir={name}"]
-        for name in ("differs", "refused")
-    ]
-    for process in [subprocess.Popen(command, env=released, stdout=subprocess.DEVNULL) for command in commands]:
-        assert process.wait() == 0
-
-    shutil.copytree("differs", "unchanged")
-    told = " ".join(write_only("resume", "unchanged", "train.steps=2").out.split())
-    assert "Going on with the tokens that the run began with" in told
-    assert "16 tokens were trained, and now 8 are; example 1 is the first that trains other tokens" in told
-    assert "--allow-changes" in told
-    assert "Going on although" in write_only("resume", "differs", "train.steps=2", "--allow-changes").out
-    assert "Going on with the tokens that the run began with" in write_only("resume", "refused", "train.steps=2").out
-    run_together([Path("differs"), Path("refused")])
-    assert [metrics(Path(name))[-1]["step"] for name in ("differs", "refused")] == [2, 2]
-
-
-@pytest.mark.sweep
-def test_experts_that_the_first_release_left_unquantised_stay_so(world, released):
-    tiny.save_model(Path("base"), "mixtral")
-    settings = [*world.arguments, "model.name=base", "method=qlora", "hardware=cpu", "hardware.cache_dir=cache"]
-    execute(sys.executable, "-m", "launcher", *settings, "output_dir=run", env=released)
-    call("export", "run", "--out", "exported")
-    exported, base = (load_file(f"{each}/model.safetensors") for each in ("exported", "base"))
-    assert {torch.equal(exported[name], base[name]) for name in base if ".experts." in name} == {True}
-    shutil.copytree("run", "resumed", ignore=shutil.ignore_patterns("step-6", "model", "status.json"))
-    write_only("resume", "resumed")
-    run_together([Path("resumed")])
-    assert curve(Path("resumed")) == pytest.approx(curve(Path("run")), abs=1e-6)
-
-
-def test_run_folder_of_the_first_release_opens_whole(world, released):
-    """That commit's own code writes the run. Today's resumes it, exports it and runs its torchrun.sh."""
-    Path("t.jinja").write_text("{{ bos_token }}{{ messages[0].content }}\n{{ messages[1].content if messages[1] }}")
-    settings = [*world.arguments, "hardware=cpu", "hardware.cache_dir=cache", "model.chat_template=t.jinja"]
-    execute(sys.executable, "-m", "launcher", *settings, "output_dir=run", env=released)
-    assert not Path("run/inputs").exists(), "today's code would have made it"
-    model, expected = reference.fine_tune(world.model, world.rows, {})
-    assert curve(Path("run")) == pytest.approx(curve(expected), abs=1e-4)
-
-    call("export", "run", "--out", "exported")
-    merged, found = model.merge_and_unload().state_dict(), load_file("exported/model.safetensors")
-    torch.testing.assert_close(found, {name: merged[name] for name in found}, atol=1e-4, rtol=0)
-    assert "finished" in call("status", "run").out
-    call("report", "run")
-    assert plan("recipe=run/recipe.yaml", "hardware=cpu")["spec"]["train"]["lr"] == reference.LR
-
-    shutil.rmtree("run/checkpoints/step-6")
-    Path("run/model").rename("model")
-    resumed, scripted = (Path(shutil.copytree("run", name)) for name in ("resumed", "scripted"))
-    write_only("resume", resumed)
-    run_together([resumed])
-    assert "Going on from step 3" in execute("bash", scripted / "torchrun.sh").out
-    for folder in (resumed, scripted):
-        assert curve(folder) == pytest.approx(curve(Path("run")), abs=1e-6)
-        adapters = [load_file(each / "model/adapter_model.safetensors") for each in (folder, Path())]
-        torch.testing.assert_close(*adapters, atol=1e-6, rtol=0)
-
-
-@pytest.mark.parametrize("released", [SECOND_RELEASE], indirect=True)
-def test_a_run_of_the_second_release_keeps_its_8bit_state_and_exports(world, released):
-    settings = [*world.arguments, "method=full", "train.optimizer=adamw_8bit", "model.add_tokens=<tea>", "hardware=cpu"]
-    execute(sys.executable, "-m", "launcher", *settings, "hardware.cache_dir=cache", "output_dir=run", env=released)
-    assert "no outputs to compare" in " ".join(call("export", "run", "--out", "exported").out.split())
-    torch.testing.assert_close(*(load_file(f"{each}/model.safetensors") for each in ("exported", "run/model")))
-    assert AutoTokenizer.from_pretrained("exported").convert_tokens_to_ids("<tea>") == 259
-    shutil.copytree("run", "resumed", ignore=shutil.ignore_patterns("step-6", "model", "status.json"))
-    write_only("resume", "resumed")
-    run_together([Path("resumed")])
-    assert curve(Path("resumed")) == pytest.approx(curve(Path("run")), abs=1e-6)

@@ -10,7 +10,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from benchmarks import template_reference, templates
 from launcher.check import tiny
-from launcher.data.template import Template
+from launcher.data.chat.template import Template
 
 from support.commands import call, refused
 from support.data_files import lines, save

@@ -5,7 +5,7 @@ import math
 import pytest
 
 from launcher.schedulers.slurm import commands
-from launcher.schedulers.slurm.time_limit import limit_seconds, settle_limit
+from launcher.schedulers.slurm.time_limit import choose_limit, limit_seconds
 from launcher.spec.compose import compose
 from launcher.spec.schema import Slurm
 
@@ -15,8 +15,8 @@ LLAMA = ["recipe=lora_llama8b", "hardware.gpu_model=h100_80gb", "data.max_length
 
 
 def test_the_traced_work_is_that_of_the_usual_formula():
-    from launcher.plan.language_workload import language_facts
     from launcher.plan.workload import Pass
+    from launcher.tasks.causal_lm.workload import language_facts
 
     spec = compose([*LLAMA, "method=full"])
     parts = language_facts(spec, None).workload(spec, "bf16").trace(Pass(8192, False, flash=True)).work.values()
@@ -30,7 +30,7 @@ def test_a_plan_has_the_speed_that_an_h100_was_measured_at_and_its_cost():
     made = plan(
         *LLAMA, "hardware=1gpu", "speed.fused=false", "train.global_batch_size=2", "hardware.price_per_gpu_hour=3"
     )
-    assert made["tokens_per_second"] == pytest.approx(10_500, rel=0.15)  # docs/performance.md
+    assert made["tokens_per_second"] == pytest.approx(10_500, rel=0.15)  # benchmarks/README.md
     assert made["step_seconds"] * made["tokens_per_second"] == pytest.approx(2 * 4096)
     assert made["total_seconds"] == pytest.approx(made["step_seconds"] * 20_000 / 2)
     assert made["cost"] == pytest.approx(3 * made["total_seconds"] / 3600)
@@ -56,10 +56,10 @@ def test_a_run_records_its_speed_beside_the_prediction(real_run):
 
 def test_a_time_limit_covers_the_range_and_a_shorter_one_foresees_requeues(monkeypatch):
     monkeypatch.setattr(commands, "most_time", lambda partition: {"short": "2:00:00"}.get(partition, "infinite"))
-    limit, told = settle_limit(Slurm(), 4 * 3600, 1.25)
+    limit, told = choose_limit(Slurm(), 4 * 3600, 1.25)
     assert (limit, told.endswith("Expect no requeue.")) == ("5:30:00", True)
-    limit, told = settle_limit(Slurm(partition="short"), 4 * 3600, 1.25)
+    limit, told = choose_limit(Slurm(partition="short"), 4 * 3600, 1.25)
     assert (limit, told.endswith("Expect 1 to 2 requeues.")) == ("2:00:00", True)
-    assert settle_limit(Slurm(time="1-00"), 60, 1.25)[0] == "1-00"
+    assert choose_limit(Slurm(time="1-00"), 60, 1.25)[0] == "1-00"
     spellings = ["90", "1:30", "1:30:00", "2-1", "2-1:30", "0", "infinite"]
     assert list(map(limit_seconds, spellings)) == [5400, 90, 5400, 176400, 178200, math.inf, math.inf]

@@ -13,12 +13,13 @@ from safetensors.torch import save_file
 
 from benchmarks.common import read_lines
 from launcher.cli.main import dispatch
-from launcher.data.order import Order
-from launcher.plan.inputs import prepare_data
+from launcher.data.step_sources.base import Selection
+from launcher.data.step_sources.indexed import Indexed
 from launcher.results.weights import SavedTensors
 from launcher.run.schedule import is_due, learning_rate
 from launcher.spec.complete import complete
 from launcher.spec.schema import Spec
+from launcher.tasks.causal_lm.inputs import prepare_data
 
 _POLICY = "weights.policy."
 Sequences = tuple[tuple[tuple[int, ...], tuple[bool, ...]], ...]
@@ -34,7 +35,7 @@ def _comparable(ids: Sequence[int], trained: Sequence[bool] | None) -> tuple[tup
 
 def _ours(examples: Any, scores: bool) -> Counter[Sequences]:
     return Counter(
-        tuple(_comparable(each.ids.tolist(), None if scores else each.trained.tolist()) for each in example)
+        tuple(_comparable(each.ids.tolist(), None if scores else each.loss_mask.tolist()) for each in example.sequences)
         for example in examples
     )
 
@@ -44,8 +45,8 @@ def _theirs(examples: list[list[dict[str, Any]]], scores: bool) -> Counter[Seque
     return Counter(example for example in found if scores or all(any(trained) for _, trained in example))
 
 
-def _first_due(interval: str, order: Order) -> int | None:
-    return next((step for step in range(1, 10_000) if is_due(interval, step, order, 0)), None)
+def _first_due(interval: str, source: Indexed) -> int | None:
+    return next((step for step in range(1, 10_000) if is_due(interval, step, source, 0)), None)
 
 
 def differences(spec: Spec, theirs: dict[str, Any]) -> Iterator[str]:
@@ -63,7 +64,8 @@ def differences(spec: Spec, theirs: dict[str, Any]) -> Iterator[str]:
     pairs |= {"weight decay": (train.weight_decay, theirs["weight_decay"])}
     found: dict[str, tuple[Any, Any]] = {**pairs, "Adam": ([*train.betas, train.epsilon], theirs["adam"])}
     found["patience"] = spec.eval.patience, theirs["patience"]
-    is_packed, order = bool(train.global_batch_tokens), Order(corpus.train.sizes(), train)
+    is_packed = bool(train.global_batch_tokens)
+    source = Indexed(Selection.of(corpus.train, corpus.train.sizes()), spec, corpus.mixture)
     # A row that is there twice is held out twice, or not at all.
     if not is_packed and abs(len(corpus.eval) - len(theirs["eval"])) > 1:
         yield f"held out: {len(corpus.eval)}, theirs {len(theirs['eval'])}"
@@ -72,7 +74,9 @@ def differences(spec: Spec, theirs: dict[str, Any]) -> Iterator[str]:
         if _theirs(theirs["train"], scores).total() < len(theirs["train"]):  # it keeps rows with nothing to train
             del found["steps"]
         for name, interval in {"eval_every": spec.eval.every, "save_every": spec.checkpoint.every}.items():
-            found |= {name: (_first_due(interval, order), theirs[name])} if theirs[name] and interval != "30min" else {}
+            found |= (
+                {name: (_first_due(interval, source), theirs[name])} if theirs[name] and interval != "30min" else {}
+            )
     yield from (f"{name}: {own}, theirs {other}" for name, (own, other) in found.items() if own != other)
     rates = [learning_rate(train, step + 1, theirs["steps"]) for step in range(theirs["steps"])]
     if not all(math.isclose(a, b, rel_tol=1e-9, abs_tol=1e-15) for a, b in zip(rates, theirs["rates"], strict=True)):

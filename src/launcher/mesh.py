@@ -6,6 +6,8 @@ from typing import Literal
 
 @dataclass(frozen=True)
 class Preset:
+    """A strategy by its properties: which engine runs it, what it shards, and over which devices."""
+
     name: str
     engine: Literal["torch", "deepspeed"]
     shards: Literal["nothing", "optimizer", "gradients", "weights"]

@@ -22,4 +22,6 @@ Share = Annotated[float, Field(ge=0, lt=1), Expects("a number from 0 to below 1"
 
 
 class Section(BaseModel):
+    """A group of keys. Each field is a key, and its docstring is what `launch keys` shows."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, strict=True, use_attribute_docstrings=True, defer_build=True)

@@ -10,6 +10,7 @@ from support.commands import ROOT, call
 
 FAILURE_LOGS = yaml.safe_load((ROOT / "tests/fixtures/failures.yaml").read_text(encoding="utf-8"))
 RULE_FILES = yaml.safe_load((ROOT / "tests/fixtures/rules.yaml").read_text(encoding="utf-8"))
+_MAKERS = ("finding", ".error", ".warning", ".note")
 
 
 def doctor(*paths):
@@ -43,6 +44,6 @@ def raised(error, *frames):
 def reported_ids(source):
     """The id and the line of each call in a source file that makes a finding."""
     for node in ast.walk(ast.parse(source.read_text(encoding="utf-8"))):
-        is_a_finding = isinstance(node, ast.Call) and ast.unparse(node.func).lower().endswith(("finding", "found"))
+        is_a_finding = isinstance(node, ast.Call) and ast.unparse(node.func).lower().endswith(_MAKERS)
         if is_a_finding and node.args and isinstance(node.args[0], ast.Constant):
             yield node.args[0].value, node.func.end_lineno

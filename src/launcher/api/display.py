@@ -13,6 +13,8 @@ from launcher.terminal import printable
 
 
 class Display:
+    """Where a `Job` or a `Run` sends what it has to say. Subclass it, and pass it as `display=`."""
+
     def say(self, text: str) -> None:
         print(printable(text), flush=True)
 

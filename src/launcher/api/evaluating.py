@@ -12,14 +12,15 @@ from launcher.api.planning import inventory_here, prepared_plan, write_run
 from launcher.api.training import train_in
 from launcher.errors import Refusal
 from launcher.files import write_atomically
+from launcher.models.heads import head_of
 from launcher.plan.schema import Plan
 from launcher.run.checkpoints import Checkpoint
 from launcher.run.evaluation import Evaluation
 from launcher.run.folder import RunFolder
 from launcher.run.scoring import scorer
 from launcher.spec.layers import Override, key_of
-from launcher.spec.schema import Source, Spec
-from launcher.train.kinds import kind_of
+from launcher.spec.schema import EVAL_SOURCE_KEYS, Source, Spec
+from launcher.tasks import kind_of
 from launcher.units import counted
 
 _LENGTH_KEYS = ("data.max_length", "data.too_long")
@@ -38,10 +39,10 @@ def sets_length(overrides: Sequence[Override]) -> bool:
 
 def _keeping_rows_whole(spec: Spec, display: Display, begun: Plan | None) -> Spec:
     """A limit that was chosen for training would score a test set's short rows alone."""
-    from launcher.plan import eval_data
+    from launcher.tasks.causal_lm import eval_data
 
     kind = kind_of(spec)
-    spec = kind.settle(spec, fetch=True, has_begun=bool(begun))
+    spec = kind.resolve(spec, fetch=True, has_begun=bool(begun))
     if not spec.eval.is_named:
         return spec
     if begun and begun.data:
@@ -50,18 +51,18 @@ def _keeping_rows_whole(spec: Spec, display: Display, begun: Plan | None) -> Spe
         counting = spec.replace({"data.too_long": "cut"})
     with display.tokenising() as progress:
         prepared = kind.prepare(counting, progress)
-    if not prepared or not (count := eval_data.rows_too_long(prepared[1])):
+    if not prepared or not (count := eval_data.rows_too_long(prepared.corpus)):
         return spec
     display.say(
         f"data.max_length={spec.data.max_length} is lifted, so that {counted(count, 'longer row')} can be scored whole."
     )
-    return eval_data.with_whole_rows(spec, prepared[1].classes)
+    return eval_data.with_whole_rows(spec, prepared.corpus.classes)
 
 
 def _plan(spec: Spec, display: Display, begun: Plan | None, keeps_limit: bool) -> Plan:
     if generates := scorer(spec.eval):
         kind_of(spec).require_language_model(spec, "is not a language model, so eval.score has no answers to mark.")
-        if spec.chosen_objective.scores:
+        if not head_of(spec).predicts_tokens:
             raise Refusal(
                 f"objective={spec.objective} writes no answers for eval.score to mark.", "Use eval.score=null."
             )
@@ -79,7 +80,7 @@ def _plan(spec: Spec, display: Display, begun: Plan | None, keeps_limit: bool) -
 
 def _shortfall(plan: Plan, display: Display) -> dict[str, int]:
     """How much of the data is not scored as it stands."""
-    from launcher.plan import eval_data, inputs
+    from launcher.tasks.causal_lm import eval_data, inputs
 
     if not (plan.data and plan.data.train_caches):  # a task's own examples
         return {}
@@ -138,13 +139,13 @@ def evaluate_as_it_is(spec: Spec, display: Display, keeps_limit: bool) -> Evalua
 
 
 def _check_held_out(run: RunFolder, plan: Plan, checkpoint: Checkpoint, display: Display) -> None:
-    from launcher.plan import eval_data, inputs
+    from launcher.tasks.causal_lm import eval_data, inputs
 
     own = run.plan()
-    keys = (*(f"eval.{name}" for name in Source.model_fields), "eval.size", "eval.keep_apart", *_LENGTH_KEYS)
+    keys = (*EVAL_SOURCE_KEYS, "eval.size", "eval.keep_apart", *_LENGTH_KEYS)
     if plan.spec.eval.is_named:
         of_run = inputs.cached_data(own.data, own.spec)
-        if of_run and (trained := eval_data.trained_prompts(inputs.find_corpus(plan), of_run[1])):
+        if of_run and (trained := eval_data.trained_prompts(inputs.find_corpus(plan), of_run.corpus)):
             display.warn(f"Overlap: the run trained on the prompts of {counted(trained, 'example')} that are scored.")
     elif all(plan.spec.get(key) == own.spec.get(key) for key in keys):
         if kind_of(plan.spec).task(run, plan, as_saved=False).fingerprint() != checkpoint.manifest().data_fingerprint:

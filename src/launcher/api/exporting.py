@@ -14,7 +14,7 @@ from launcher.results.push import is_model_file, open_repository
 from launcher.run.checkpoints import Checkpoint
 from launcher.run.folder import RunFolder
 from launcher.run.results import worse_than_untuned
-from launcher.train.kinds import kind_of
+from launcher.tasks import kind_of
 from launcher.units import listed
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from launcher.api.planning import plan_only
 from launcher.doctor.configs import Config
-from launcher.doctor.finding import Finding, is_on, number, text
+from launcher.doctor.finding import Finding, Place, is_on, number, text
 from launcher.errors import Refusal
 from launcher.hardware.nvml import visible_cards
 from launcher.importer import translate
@@ -49,7 +49,7 @@ def check_recipe(config: Config, devices: int | None, model: Path | None) -> Ite
         plan = plan_only(spec.replace(changes | {"hardware.devices_per_node": devices, "hardware.device_type": "cuda"}))
     except Refusal as refusal:
         message = f"Whether this recipe fits was not worked out: {refusal.problem}"
-        yield Finding("not-worked-out", "note", file, 1, message, "If the model is out of reach, add its config.json.")
+        yield Place(file, 1).note("not-worked-out", message, "If the model is out of reach, add its config.json.")
         return
     rank = plan.ranks[0]
     need, is_here = rank.peak_bytes + rank.headroom_bytes, len(cards) >= devices
@@ -57,9 +57,8 @@ def check_recipe(config: Config, devices: int | None, model: Path | None) -> Ite
     if is_here and need > rank.capacity_bytes:
         message += f" The {rank.device} here has {size(rank.capacity_bytes)}."
         fix = "Use a smaller micro-batch, checkpointing, sharding or QLoRA. `launch import` leaves that to the plan."
-        yield Finding("recipe-does-not-fit", "warning", file, 1, message, fix)
+        yield Place(file, 1).warning("recipe-does-not-fit", message, fix)
     else:
         message += f" That fits the {rank.device} here." if is_here else ""
-        yield Finding(
-            "recipe-memory", "note", file, 1, message, "To plan for other cards: `launch import`, then `launch plan`."
-        )
+        fix = "To plan for other cards: `launch import`, then `launch plan`."
+        yield Place(file, 1).note("recipe-memory", message, fix)

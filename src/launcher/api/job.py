@@ -20,7 +20,7 @@ from launcher.files import local_path
 from launcher.plan.schema import Plan
 from launcher.run.create import check_unused, new_folder
 from launcher.spec.compose import compose, label
-from launcher.train.kinds import kind_of
+from launcher.tasks import kind_of
 from launcher.units import counted
 
 _CANNOT_SHOW = (
@@ -60,11 +60,11 @@ class Job:
         """Fetch the model and tokenise the data, so that the run needs no network."""
         kind, say = kind_of(self.spec), self.display.say
         kind.require_language_model(self.spec, "fetches its own model and data, so there is nothing to prepare.")
-        spec = kind.settle(self.spec, fetch=True)
+        spec = kind.resolve(self.spec, fetch=True)
         with self.display.tokenising() as progress:
             prepared = kind.prepare(spec, progress)
         assert prepared
-        warnings, data = kind.fetch(spec, prepared), prepared[0]
+        warnings, data = kind.fetch(spec, prepared), prepared.facts
         say(f"Model: {spec.model.name}" + (f" at {spec.model.revision}" if spec.model.revision else ""))
         for note, cache in zip(data.notes, (*data.train_caches, data.eval_cache), strict=False):
             say(f"Data: {note}, in {cache}")

@@ -16,7 +16,7 @@ from launcher.run.results import with_result_warnings
 from launcher.run.resume import check_checkpoint
 from launcher.run.schedule import describe_extension
 from launcher.spec.schema import Spec
-from launcher.train.kinds import kind_of
+from launcher.tasks import kind_of
 
 
 def inventory_here(spec: Spec) -> Inventory:
@@ -41,7 +41,7 @@ def plan_only(spec: Spec, inventory: Inventory | None = None) -> Plan:
     check_early(spec, inventory)
     from launcher.plan.planner import make_plan
 
-    spec = kind.settle(spec, fetch=False)
+    spec = kind.resolve(spec, fetch=False)
     return with_result_warnings(make_plan(spec, inventory, kind.facts(spec, None)))
 
 
@@ -54,7 +54,7 @@ def prepared_plan(
     from launcher.plan.planner import make_plan
 
     kind = kind_of(spec)
-    spec = kind.settle(spec, fetch=True, has_begun=bool(begun))
+    spec = kind.resolve(spec, fetch=True, has_begun=bool(begun))
     with display.tokenising() as progress:
         prepared = kind.prepare(spec, progress, begun, allow_changes)
     plan = make_plan(spec, inventory, kind.facts(spec, prepared))

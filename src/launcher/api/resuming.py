@@ -1,6 +1,5 @@
 """Going on with a run, here or in a new job, with whatever the user changes."""
 
-import os
 import shlex
 import sys
 
@@ -11,18 +10,18 @@ from launcher.api.training import train_in
 from launcher.errors import Refusal
 from launcher.hardware.inventory import Inventory, take_inventory
 from launcher.plan.schema import Plan
-from launcher.render.scripts import quote
 from launcher.run import base_weights
 from launcher.run.checkpoints import newest_complete
 from launcher.run.create import write_plan
 from launcher.run.folder import RunFolder
 from launcher.run.results import point_result_at
 from launcher.run.resume import check_overrides, refuse_to_overwrite, resumed_spec
-from launcher.schedulers.slurm import commands as slurm
+from launcher.run.summary import job_state
+from launcher.schedulers import enclosing_job, scheduler_of
 from launcher.spec.compose import compose
 from launcher.spec.layers import Override, key_of
 from launcher.spec.schema import Spec
-from launcher.train.kinds import kind_of
+from launcher.tasks import kind_of
 
 
 def _spec_to_go_on_with(
@@ -63,10 +62,10 @@ def resume(folder: RunFolder, overrides: list[Override], allow_changes: bool, no
         )
         return
     refuse_to_overwrite(folder)
-    if job_state := slurm.job_state(status.job):
-        raise Refusal(f"{folder.path} has job {status.job} in the queue: {job_state}.", "`launch stop` ends it.")
+    if job := job_state(folder):
+        raise Refusal(f"{folder.path} has job {status.job} in the queue: {job.text}.", "`launch stop` ends it.")
     new_hardware = "hardware" in map(key_of, overrides)
-    in_a_job = "SLURM_JOB_ID" in os.environ
+    in_a_job = enclosing_job() is not None
     submits = spec.hardware.is_cluster if new_hardware else bool(status.job or old.spec.hardware.is_cluster)
     submits = submits and not in_a_job and not no_start
     with folder.claim("launcher"):
@@ -77,7 +76,7 @@ def resume(folder: RunFolder, overrides: list[Override], allow_changes: bool, no
         plan, more = plan_to_go_on(folder, old, spec, _inventory(old, spec, submits, no_start), allow_changes, display)
         display.plan(plan)
         display.say("")
-        has_job_script = submits or (folder.path / "job.sbatch").exists()
+        has_job_script = submits or (folder.path / scheduler_of(spec.hardware).script_name).exists()
         write_run(folder, plan, with_job_script=has_job_script and not _keeps_job_script(folder, old, spec))
         folder.set_status(state="stopped")  # whatever it was, it now has steps to go
         for note in notes + more:
@@ -104,6 +103,7 @@ def _inventory(old: Plan, spec: Spec, submits: bool, only_writes: bool) -> Inven
 
 def _keeps_job_script(folder: RunFolder, old: Plan, spec: Spec) -> bool:
     """It may have the user's edits. They hold as long as the hardware and the folder are the same."""
-    script = folder.path / "job.sbatch"
+    scheduler = scheduler_of(spec.hardware)
+    script = folder.path / scheduler.script_name
     same_needs = all(spec.get(key) == old.spec.get(key) for key in ("hardware", "strategy", "offload"))
-    return same_needs and script.is_file() and f"--run {quote(folder.path)})" in script.read_text(encoding="utf-8")
+    return same_needs and script.is_file() and scheduler.is_for(script.read_text(encoding="utf-8"), folder.path)

@@ -14,15 +14,16 @@ from launcher.api.display import Display
 from launcher.api.overrides import Name, Overrides, as_overrides
 from launcher.errors import Refusal
 from launcher.files import local_path
+from launcher.models.heads import head_of
 from launcher.plan.schema import Plan
 from launcher.run.checkpoints import Checkpoint, choose, result_choice
 from launcher.run.evaluation import Evaluation
 from launcher.run.folder import RunFolder
 from launcher.run.summary import Summary, summarise
-from launcher.schedulers.slurm import commands as slurm
+from launcher.schedulers import scheduler_of
 from launcher.spec.compose import compose
 from launcher.spec.layers import Override, key_of
-from launcher.train.kinds import kind_of
+from launcher.tasks import kind_of
 
 BASE_KEYS = ("model.name", "model.revision")
 RESULT = "result"
@@ -31,6 +32,8 @@ _ACTIVE = ("starting", "running")
 
 
 class Run:
+    """A run that exists on disk, whether it is queued, running or over: watch, resume, evaluate or export it."""
+
     def __init__(self, path: Name, *, display: Display | None = None) -> None:
         """By its path, or its name under ./runs."""
         self.folder, self.display = RunFolder.existing(os.fspath(path)), display or Display()
@@ -68,7 +71,7 @@ class Run:
         """Save a checkpoint after the current step, and stop."""
         folder, summary, say = self.folder, self.status(), self.display.say
         if summary.state == "queued" and (job := folder.status().job):
-            slurm.cancel(job)
+            scheduler_of(self.plan().spec.hardware).cancel(job)
             folder.set_status(state="stopped")
             say(f"Cancelled job {job}, which had not begun to train.")
             return summary.model_copy(update={"state": "stopped"})
@@ -156,7 +159,7 @@ class Run:
         """The answer to a prompt, or a list of them for several. Without `tuned`, the base model's."""
         spec, asked = self.plan().spec, [prompts] if isinstance(prompts, str) else list(prompts)
         kind_of(spec).require_language_model(spec, "is not a language model that this command can prompt.")
-        if spec.chosen_objective.scores:
+        if not head_of(spec).predicts_tokens:
             raise Refusal(
                 f"objective={spec.objective} trains a model that scores text and writes none.",
                 "model/README.md shows how to load it.",
@@ -166,9 +169,7 @@ class Run:
         if max_tokens < 1 or not 0 <= temperature < float("inf") or not asked or not all(asked):
             raise Refusal("prompts cannot be empty, --max-tokens must be 1 or more, and --temperature 0 or more.")
         plan, chosen = self._at(checkpoint, as_overrides(overrides))
-        from launcher.train.generate import answers
-
-        said = answers(self.folder, plan, chosen.path if tuned else None, asked, max_tokens, temperature)
+        said = kind_of(spec).generate(self.folder, plan, chosen.path if tuned else None, asked, max_tokens, temperature)
         return said[0] if isinstance(prompts, str) else said
 
     def _at(

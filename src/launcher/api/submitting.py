@@ -15,20 +15,17 @@ from launcher.plan.readiness import check_torch
 from launcher.plan.schema import Plan
 from launcher.run.create import check_disk, check_unused, new_folder
 from launcher.run.folder import RunFolder
-from launcher.schedulers.slurm import commands as slurm
-from launcher.schedulers.slurm.script import check_path
-from launcher.schedulers.slurm.time_limit import settle_limit
+from launcher.run.summary import job_state
+from launcher.schedulers import scheduler_of
 from launcher.spec.schema import Spec
-from launcher.train.kinds import kind_of
+from launcher.tasks import kind_of
 
 _CHECKED_ROWS = 200
 
 
 def cluster_inventory(spec: Spec) -> Inventory:
     """The compute nodes, of which the login node's own cards and RAM say nothing."""
-    slurm.require()
-    if spec.hardware.gpu_ids:
-        raise Refusal("hardware.gpu_ids chooses cards, and in a job Slurm does.", "Use hardware.devices_per_node.")
+    scheduler_of(spec.hardware).require(spec.hardware)
     inventory = take_inventory(spec.hardware, to_run_here=False, elsewhere=True)
     check_torch(inventory.cards)
     return inventory
@@ -50,18 +47,18 @@ def _stand_ins(spec: Spec, before: RunFolder | None) -> dict[str, Any]:
 def _fetch(spec: Spec, display: Display) -> tuple[Spec, DataFacts | None]:
     """Download all that the job needs, and try the first rows. The rest is tokenised in the job."""
     kind = kind_of(spec)
-    spec = kind.settle(spec, fetch=True)
+    spec = kind.resolve(spec, fetch=True)
     sample = {
         "data.limit": min(spec.data.limit or _CHECKED_ROWS, _CHECKED_ROWS),
         "eval.size": "auto",
         "checkpoint.keep_best": False,
     }
     prepared = kind.prepare(spec.replace(sample))
-    for notice in prepared[0].notices if prepared else ():
+    for notice in prepared.facts.notices if prepared else ():
         display.warn(f"In the data's first rows: {notice}")
     for warning in kind.fetch(spec, prepared):
         display.warn(warning)
-    return spec, prepared[0] if prepared else None
+    return spec, prepared.facts if prepared else None
 
 
 def _likely_seconds(plan: Plan, spec: Spec, sample: DataFacts | None) -> float | None:
@@ -84,31 +81,34 @@ def _likely_seconds(plan: Plan, spec: Spec, sample: DataFacts | None) -> float |
 def job_plan(spec: Spec, before: RunFolder | None, display: Display) -> Plan:
     if spec.output_dir:
         check_unused(Path(spec.output_dir))
-    check_path(Path(spec.output_dir or spec.hardware.runs_dir))
+    scheduler = scheduler_of(spec.hardware)
+    scheduler.check_path(Path(spec.output_dir or spec.hardware.runs_dir))
     stand_ins = _stand_ins(spec, before)
     plan = plan_only(spec.replace(stand_ins), cluster_inventory(spec))
     check_disk(plan, Path(spec.output_dir or spec.hardware.runs_dir))
     fetched, sample = _fetch(spec.replace(stand_ins), display)
     seconds = _likely_seconds(plan, spec, sample)
-    limit, told = settle_limit(spec.hardware.slurm, seconds, plan.time_factor)
+    limit, told = scheduler.time_limit(spec.hardware, seconds, plan.time_factor)
     changes = {"total_seconds": seconds, "time_limit": limit, "reasons": plan.reasons | {"time_limit": told}}
     return plan.model_copy(update={"spec": spec if stand_ins else fetched, **changes})
 
 
 def send(folder: RunFolder, before: RunFolder | None, display: Display) -> None:
-    script = folder.path / "job.sbatch"
-    start = slurm.expected_start(script)
+    plan = folder.plan()
+    scheduler = scheduler_of(plan.spec.hardware)
+    expected_start = scheduler.check_job(folder.path)
     waits_for = before.status().job if before and before.status().state != "finished" else None
     folder.set_status(state="queued", job=None, after=before and str(before.path))
-    job = slurm.submit(script, waits_for)
+    submitted = scheduler.submit(folder.path, waits_for)
     if folder.status().job is None:  # unless the job has begun already
-        folder.set_status(job=job)
-    when = f"; Slurm expects it to start at {start}" if start else ""
-    when = f", to start after job {waits_for}" if waits_for else when
-    display.say(f"\nSubmitted job {job}{when}.")
-    if told := folder.plan().reasons.get("time_limit"):
+        folder.set_status(job=submitted.job)
+    when = f"; {expected_start}" if expected_start else ""
+    if waits_for:
+        when = f", to start after job {waits_for}"
+    display.say(f"\nSubmitted job {submitted.job}{when}.")
+    if told := plan.reasons.get("time_limit"):
         display.say(told)
-    display.say(f"Log: {folder.logs / f'slurm-{job}.out'}")
+    display.say(f"Log: {submitted.log}")
     display.say(f"Follow it with: launch status {shlex.quote(str(folder.path))}")
 
 
@@ -126,7 +126,7 @@ def submit(plan: Plan, name: str, before: RunFolder | None, display: Display) ->
 
 def predecessor(name: str | None) -> RunFolder | None:
     before = RunFolder.existing(name) if name else None
-    if before and before.status().state != "finished" and not slurm.job_state(before.status().job):
+    if before and before.status().state != "finished" and not job_state(before):
         raise Refusal(
             f"{before.path} has not finished and has no job in the queue, so nothing would ever start.",
             "Resume it first.",

@@ -12,19 +12,21 @@ from launcher.check.batch import ERROR_FILE, LAUNCH
 from launcher.check.result import Failed
 from launcher.hardware.inventory import take_inventory
 from launcher.hardware.nvml import visible_cards
-from launcher.plan.inputs import prepare_data
-from launcher.plan.language_workload import language_facts
 from launcher.plan.planner import make_plan
 from launcher.run.create import new_folder, write_plan
 from launcher.run.folder import RunFolder
 from launcher.run.lifetime import die_with_parent
 from launcher.spec.compose import compose
+from launcher.tasks.causal_lm.inputs import prepare_data
+from launcher.tasks.causal_lm.workload import language_facts
 
 # Of a loss against plain fp32 PyTorch on the CPU.
 EXACT, ROUNDED = 1e-4, 0.05
 
 
 class Bench:
+    """Each part of the check gets one, for scratch folders and for short runs on this machine's devices."""
+
     def __init__(self, device: str, scratch: Path) -> None:
         self.device, self.scratch = device, scratch
         self.cards = visible_cards() if device == "cuda" else []
@@ -59,7 +61,7 @@ class Bench:
         """A folder for `run_together`. If it holds a checkpoint, the run goes on from that."""
         spec = compose([*settings, f"output_dir={folder or self.folder()}"])
         plan = make_plan(
-            spec, take_inventory(spec.hardware, to_run_here=True), language_facts(spec, prepare_data(spec)[0])
+            spec, take_inventory(spec.hardware, to_run_here=True), language_facts(spec, prepare_data(spec).facts)
         )
         write_plan(run := new_folder(spec, ""), plan)
         return run.path

@@ -9,23 +9,25 @@ from unittest import mock
 import numpy as np
 import torch
 from torch import nn
-from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from launcher.check import tiny
 from launcher.check.bench import Bench
 from launcher.check.result import Skipped, require
-from launcher.data.tokens import Tokens
+from launcher.compat.torch import FakeTensorMode
+from launcher.data.batch import collate
+from launcher.data.examples import Tokens
+from launcher.kernels.attention import head_sizes
 from launcher.models.blocks import find_blocks
-from launcher.models.load import build
-from launcher.models.place import Placement
+from launcher.models.loading.load import build
+from launcher.models.loading.place import Placement
 from launcher.models.quantize import FORMATS
+from launcher.models.with_loss import ModelWithLoss, to_device
 from launcher.plan.skeleton import make_fake
 from launcher.spec.compose import compose
-from launcher.tasks.attention import head_sizes
-from launcher.tasks.causal_lm import build_language_model
-from launcher.tasks.language_model import collate
-from launcher.tasks.root import ModelWithLoss, to_device
+from launcher.tasks.causal_lm.build import build_language_model
+from launcher.transforms import Transforms
+from launcher.transforms.base import Settings
 
 METHODS = (
     *("method=full", "method=lora", "method=lora lora.dora=true", "method=qlora", "method=lora_int8"),
@@ -49,7 +51,8 @@ def forward(bench: Bench, setting: str) -> str:
     unpinned = mock.patch.object(torch.Tensor, "pin_memory", torch.Tensor.clone)  # pinning needs a driver
     with mode, unpinned, torch.no_grad():
         make_fake(model, card)
-        placement = Placement(card, dtype, torch.float32, FORMATS.get(spec.method), from_files=False)
+        transforms = Transforms(Settings(card, dtype, quantized=FORMATS.get(spec.method)))
+        placement = Placement(card, dtype, torch.float32, transforms.convert, from_files=False)
         placement.apply(model, list(find_blocks(model).values()), lambda *_: None)
         model.flash_sizes = head_sizes([model.policy])  # type: ignore[assignment]
         root = ModelWithLoss(spec.chosen_objective.loss, model, card, dtype)

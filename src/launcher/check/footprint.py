@@ -24,6 +24,8 @@ _LOOK_EVERY = 0.2
 
 @dataclass
 class Footprint:
+    """The most bytes that a launch's processes held together."""
+
     host: int = 0
     card: int = 0
     """With the CUDA context and the allocator's cache."""

@@ -41,12 +41,16 @@ def _machine(cards: list[Card]) -> list[tuple[str, str]]:
 
 @dataclass
 class Section:
+    """The results of one part."""
+
     results: list[Result] = field(default_factory=list)
     seconds: float | None = None
     """None until the part has ended."""
 
 
 class Report:
+    """Collects the parts' results as they come, and gives them as Markdown."""
+
     def __init__(self, cards: list[Card], scratch: Path) -> None:
         self.machine = _machine(cards)
         self.sections: dict[str, Section] = {}

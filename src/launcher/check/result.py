@@ -10,6 +10,8 @@ from launcher.errors import first_line
 
 
 class Result(BaseModel):
+    """The outcome of one thing that was checked."""
+
     name: str
     outcome: Literal["passed", "FAILED", "skipped"]
     detail: str

@@ -14,6 +14,8 @@ from trl import SFTConfig, SFTTrainer
 
 
 class Clock(TrainerCallback):
+    """Notes each step's loss, and when it ended."""
+
     def __init__(self) -> None:
         self.steps: list[dict[str, float]] = []
 

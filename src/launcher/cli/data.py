@@ -9,14 +9,15 @@ from typing import TYPE_CHECKING, Any
 from rich.text import Text
 
 from launcher.cli.screen import console, say, show, table, tokenising
+from launcher.models.heads import head_of
 from launcher.spec.compose import compose
+from launcher.tasks import kind_of
 from launcher.terminal import printable
-from launcher.train.kinds import kind_of
 from launcher.units import counted
 
 if TYPE_CHECKING:
     from launcher.data.corpus import Corpus
-    from launcher.data.tokens import Example, Tokens
+    from launcher.data.examples import Example, Tokens
 
 _BINS, _BAR, _SHOWN_CHARACTERS = 8, 40, 600
 
@@ -27,14 +28,9 @@ def add_options(parser: ArgumentParser) -> None:
     parser.add_argument("--examples", type=int, default=3, metavar="N", help="how many to show (3)")
 
 
-def _label(example: Any, corpus: "Corpus") -> str:
-    """Its class, however the row spells that."""
-    return str(corpus.classes[corpus.label_numbers[example.label]] if corpus.classes else example.label)
-
-
 def _as_json(example: "Example", corpus: "Corpus") -> str:
-    line: dict[str, Any] = {"label": _label(example, corpus)} if hasattr(example, "label") else {}
-    for prefix, sequence in zip(("", "rejected_"), example, strict=False):
+    line: dict[str, Any] = dict(corpus.row_format.shown_fields(example))
+    for prefix, sequence in zip(("", "rejected_"), example.sequences, strict=False):
         line |= {f"{prefix}input_ids": sequence.ids.tolist(), f"{prefix}labels": sequence.labels().tolist()}
     return json.dumps(line)
 
@@ -42,7 +38,7 @@ def _as_json(example: "Example", corpus: "Corpus") -> str:
 def _highlighted(sequence: "Tokens", tokenizer: Any) -> Text:
     text = Text()
     for trained, run in groupby(
-        zip(sequence.ids.tolist(), sequence.trained.tolist(), strict=True), lambda pair: pair[1]
+        zip(sequence.ids.tolist(), sequence.loss_mask.tolist(), strict=True), lambda pair: pair[1]
     ):
         piece = tokenizer.decode([token for token, _ in run], clean_up_tokenization_spaces=False)
         if len(piece) > _SHOWN_CHARACTERS:
@@ -96,8 +92,9 @@ def run(options: Namespace) -> None:
     _histogram(corpus)
     for index in range(min(options.examples, len(examples))):
         example = examples[index]
-        label = f", labelled {_label(example, corpus)}" if hasattr(example, "label") else ""
-        marks = "the ⟦scored⟧ token is" if spec.chosen_objective.scores else "⟦trained⟧ tokens are"
-        for side, sequence in zip((", chosen", ", rejected") if len(example) == 2 else ("",), example, strict=True):
-            say(f"\nExample {index + 1}{side}{label}; {marks} marked", "bold")
+        fields = "".join(f", {name} {value}" for name, value in corpus.row_format.shown_fields(example).items())
+        marks = "⟦trained⟧ tokens are" if head_of(spec).predicts_tokens else "the ⟦scored⟧ token is"
+        sides = (", chosen", ", rejected") if len(example.sequences) == 2 else ("",)
+        for side, sequence in zip(sides, example.sequences, strict=True):
+            say(f"\nExample {index + 1}{side}{fields}; {marks} marked", "bold")
             console.print(_highlighted(sequence, tokenizer), soft_wrap=True)

@@ -15,6 +15,8 @@ from launcher.run.supervise import Listener
 
 
 class Screen(Display):
+    """The command line's `Display`."""
+
     plan, placement, tokenising = staticmethod(show_plan), staticmethod(show_placement), staticmethod(tokenising)
 
     def say(self, text: str) -> None:

@@ -8,7 +8,7 @@ from launcher.api import in_job
 from launcher.cli.display import Screen
 from launcher.cli.main import DONE, FAILED
 from launcher.run.folder import RunFolder
-from launcher.schedulers.slurm.allocation import survey_this_node
+from launcher.schedulers import require_job
 
 
 def add_options(parser: ArgumentParser) -> None:
@@ -19,14 +19,14 @@ def add_options(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace) -> int:
-    in_job.job_id()
+    job = require_job()
     with redirect_stdout(sys.stderr):
         if options.step == "survey":
-            lines: list[object] = [survey_this_node().model_dump_json()]
+            lines: list[object] = [job.survey()]
         elif options.step == "size":
-            lines = in_job.size(options.run, options.overrides, options.script, Screen())
+            lines = in_job.size(job, options.run, options.overrides, options.script, Screen())
         elif options.step == "begin":
-            lines = in_job.begin(options.run, options.overrides, sys.stdin.read(), Screen())
+            lines = in_job.begin(job, options.run, options.overrides, sys.stdin.read(), Screen())
         else:
             lines = [in_job.end(RunFolder.existing(options.run), options.requeue, Screen())]
     if lines == [None]:

@@ -1,24 +1,40 @@
-"""The token cache: flat arrays on disk, memory-mapped by every rank."""
+"""The token cache: flat arrays on disk, memory-mapped by every rank.
+
+`ids` and `trained` have a value for each token, and `ends` one for each sequence. For each example, `keys` has two
+hashes, and `field_offsets` says where its line of `fields` starts. `later` lists those that are not their row's first.
+"""
 
 import hashlib
-from collections.abc import Iterable, Iterator
+import json
+import re
+from collections import Counter
+from collections.abc import Iterable
+from contextlib import ExitStack
 from pathlib import Path
+from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
+from launcher import migration
+from launcher.data.examples import EncodedRow, Example, Fields, Tokens
 from launcher.data.held_out import Keys, key_of
-from launcher.data.tokens import EncodedRow, Example, Labelled, Tokens
 
-CACHE_FORMAT = 1
+CACHE_FORMAT = 2
 READING = 3
-"""Raised whenever the same rows and settings come to give other tokens."""
+"""Goes up by one whenever the same rows and settings come to give other tokens."""
+
+_FILES = ("ids", "trained", "ends", "later", "keys", "fields", "field_offsets")
+_MOST_SHARED_LINES = 10_000
+_LINE = re.compile(rb".*")
 
 
 class Summary(BaseModel):
+    """`summary.json`: what a cache holds, and what became of the rows that it was made from."""
+
     format: int = CACHE_FORMAT
-    reading: int = 1
+    reading: int
     layout: str = ""
     rows: int = 0
     dropped: dict[str, int] = {}
@@ -37,81 +53,124 @@ class Summary(BaseModel):
     notices: tuple[str, ...] = ()
     """What did not reach the tokens as it stands in the files."""
     later_examples: int = 0
-    """Those that are not the first of their dialogue. If there are any, the file `later` says which."""
-    labels: tuple[str, ...] = ()
-    """In the order in which they first occur. If there are any, the file `labels` has each example's."""
+    """Those that are not the first of their dialogue."""
+    field_bytes: int = 0
+    """0 where the row format has no fields."""
     named_classes: tuple[str, ...] = ()
     """As the data set itself lists them."""
-    has_keys: bool = False
-    """Whether the file `keys` says which examples share a prompt."""
 
 
-def _with_keys(rows: Iterable[EncodedRow]) -> Iterator[tuple[int, Example, bytes]]:
-    """Each example with its place in its row."""
-    for row in rows:
-        ids = b"".join(sequence.ids.tobytes() for example in row.examples for sequence in example)
-        tokens = key_of(ids + getattr(row.examples[0], "label", "").encode())
-        keys = np.array([tokens if row.prompt_key is None else row.prompt_key, tokens], dtype=np.uint64).tobytes()
-        yield from ((place, example, keys) for place, example in enumerate(row.examples))
+def _as_bytes(fields: Fields) -> list[bytes]:
+    return [(value if isinstance(value, str) else json.dumps(value)).encode() for value in fields.values()]
+
+
+def _keys_of(row: EncodedRow) -> bytes:
+    ids = [sequence.ids.tobytes() for example in row.examples for sequence in example.sequences]
+    whole = key_of(b"".join([*ids, *_as_bytes(row.examples[0].fields)]))
+    return np.array([whole if row.prompt_key is None else row.prompt_key, whole], dtype=np.uint64).tobytes()
+
+
+class _Writer:
+    def __init__(self, files: dict[str, IO[bytes]], largest_added_token: int) -> None:
+        self.files, self.summary, self.digest = files, Summary(reading=READING), hashlib.sha256()
+        self.seen = np.zeros(largest_added_token + 2, dtype=np.bool_)
+        """Which tokens occur. The last entry stands for all that are higher."""
+        self.offsets: dict[bytes, int] = {}
+
+    def add_row(self, row: EncodedRow) -> None:
+        keys, summary = _keys_of(row), self.summary
+        for place, example in enumerate(row.examples):
+            self.files["keys"].write(keys)
+            if place:
+                self.files["later"].write(np.int64(summary.examples).tobytes())
+                summary.later_examples += 1
+            if example.fields:
+                self._add_fields(example.fields)
+            for sequence in example.sequences:
+                self._add_sequence(sequence)
+            summary.examples += 1
+            summary.sequences_per_example = len(example.sequences)
+
+    def _add_fields(self, fields: Fields) -> None:
+        """Examples with the same fields share a line, so that classes can be counted without reading each example."""
+        line = json.dumps(fields).encode() + b"\n"
+        offset = self.offsets.get(line)
+        if offset is None:
+            offset = self.summary.field_bytes
+            self.summary.field_bytes += self.files["fields"].write(line)
+            if len(self.offsets) < _MOST_SHARED_LINES:
+                self.offsets[line] = offset
+        self.files["field_offsets"].write(np.int64(offset).tobytes())
+        for value in _as_bytes(fields):
+            self.digest.update(value + b"\0")
+
+    def _add_sequence(self, sequence: Tokens) -> None:
+        summary = self.summary
+        summary.tokens += len(sequence.ids)
+        summary.targets += int(np.count_nonzero(sequence.loss_mask))
+        summary.longest = max(summary.longest, len(sequence.ids))
+        self.seen[np.minimum(sequence.ids, len(self.seen) - 1)] = True
+        for name, array in (("ids", sequence.ids), ("trained", sequence.loss_mask), ("ends", np.int64(summary.tokens))):
+            content = array.tobytes()
+            self.files[name].write(content)
+            self.digest.update(content)
 
 
 def write_tokens(folder: Path, rows: Iterable[EncodedRow], added_tokens: dict[int, str]) -> Summary:
-    summary, digest = Summary(reading=READING, has_keys=True), hashlib.sha256()
-    numbers: dict[str, int] = {}
-    seen = np.zeros(max(added_tokens, default=0) + 2, dtype=np.bool_)
-    with (
-        (folder / "ids").open("wb") as ids,
-        (folder / "trained").open("wb") as trained,
-        (folder / "ends").open("wb") as ends,
-        (folder / "later").open("wb") as later,
-        (folder / "labels").open("wb") as labels,
-        (folder / "keys").open("wb") as keys,
-    ):
-        for place, example, row_keys in _with_keys(rows):
-            keys.write(row_keys)
-            if place:
-                later.write(np.int64(summary.examples).tobytes())
-                summary.later_examples += 1
-            if isinstance(example, Labelled):
-                labels.write(np.int32(numbers.setdefault(example.label, len(numbers))).tobytes())
-                digest.update(example.label.encode() + b"\0")
-            summary.examples += 1
-            summary.sequences_per_example = len(example)
-            for sequence in example:
-                summary.tokens += len(sequence.ids)
-                summary.targets += int(np.count_nonzero(sequence.trained))
-                summary.longest = max(summary.longest, len(sequence.ids))
-                seen[np.minimum(sequence.ids, len(seen) - 1)] = True
-                for file, array in ((ids, sequence.ids), (trained, sequence.trained), (ends, np.int64(summary.tokens))):
-                    file.write(content := array.tobytes())
-                    digest.update(content)
-    summary.digest, summary.labels = digest.hexdigest(), tuple(numbers)
-    summary.special_tokens = {index: token for index, token in added_tokens.items() if seen[index]}
+    with ExitStack() as stack:
+        files: dict[str, IO[bytes]] = {name: stack.enter_context((folder / name).open("wb")) for name in _FILES}
+        writer = _Writer(files, max(added_tokens, default=0))
+        for row in rows:
+            writer.add_row(row)
+    summary = writer.summary
+    summary.digest = writer.digest.hexdigest()
+    summary.special_tokens = {index: token for index, token in added_tokens.items() if writer.seen[index]}
     return summary
+
+
+def _mapped(file: Path) -> NDArray[np.uint8]:
+    has_content = file.exists() and file.stat().st_size > 0  # an empty file cannot be mapped
+    return np.memmap(file, dtype=np.uint8, mode="r") if has_content else np.empty(0, np.uint8)
+
+
+def _open(folder: Path) -> tuple[Summary, dict[str, NDArray[np.uint8]]]:
+    """Raises unless each file has the size that the summary gives it."""
+    stored = json.loads((folder / "summary.json").read_bytes())
+    files = {name: _mapped(folder / name) for name in _FILES}
+    migration.token_cache(folder, stored, files)
+    summary = Summary.model_validate(stored)
+    sizes = {
+        "ids": 4 * summary.tokens,
+        "trained": summary.tokens,
+        "ends": 8 * summary.examples * summary.sequences_per_example,
+        "later": 8 * summary.later_examples,
+        "keys": 16 * summary.examples,
+        "fields": summary.field_bytes,
+        "field_offsets": 8 * summary.examples if summary.field_bytes else 0,
+    }
+    if {name: len(content) for name, content in files.items()} != sizes:
+        raise ValueError(f"the token cache {folder} has lost files")
+    return summary, files
 
 
 def is_whole(folder: Path) -> bool:
     """Scratch file systems purge old files one by one, and leave their folders."""
     try:
-        summary = Summary.model_validate_json((folder / "summary.json").read_bytes())
-        sequences = summary.examples * summary.sequences_per_example
-        sizes = {"ids": 4 * summary.tokens, "trained": summary.tokens, "ends": 8 * sequences}
-        sizes |= {"later": 8 * summary.later_examples} if summary.later_examples else {}
-        sizes |= {"labels": 4 * summary.examples} if summary.labels else {}
-        sizes |= {"keys": 16 * summary.examples} if summary.has_keys else {}
-        return all((folder / name).stat().st_size == size for name, size in sizes.items())
-    except (OSError, ValidationError):
+        _open(folder)
+    except (OSError, ValueError):
         return False
+    return True
 
 
 class TokenCache:
+    """The examples of one source, by their number. Only what is asked for is read from the disk."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.summary = Summary.model_validate_json((folder / "summary.json").read_text(encoding="utf-8"))
-        self._ids = np.memmap(folder / "ids", dtype=np.int32, mode="r")
-        self._trained = np.memmap(folder / "trained", dtype=np.bool_, mode="r")
-        self._labels = np.fromfile(folder / "labels", dtype=np.int32) if self.summary.labels else np.empty(0, np.int32)
-        self._bounds = np.concatenate([[0], np.fromfile(folder / "ends", dtype=np.int64)])
+        self.summary, self._files = _open(folder)
+        self._ids, self._loss_mask = self._files["ids"].view(np.int32), self._files["trained"].view(np.bool_)
+        self._field_offsets = self._files["field_offsets"].view(np.int64)
+        self._bounds = np.concatenate([[0], self._files["ends"].view(np.int64)])
 
     def __len__(self) -> int:
         return self.summary.examples
@@ -119,21 +178,29 @@ class TokenCache:
     def __getitem__(self, index: int) -> Example:
         width = self.summary.sequences_per_example
         spans = (slice(self._bounds[at], self._bounds[at + 1]) for at in range(index * width, (index + 1) * width))
-        example = tuple(Tokens(np.array(self._ids[span]), np.array(self._trained[span])) for span in spans)
-        return Labelled.of(example, self.summary.labels[self._labels[index]]) if self.summary.labels else example
+        sequences = tuple(Tokens(np.array(self._ids[span]), np.array(self._loss_mask[span])) for span in spans)
+        return Example(sequences, self._fields_at(self._field_offsets[index]) if self.summary.field_bytes else {})
+
+    def _fields_at(self, offset: int) -> Fields:
+        line = _LINE.match(self._files["fields"].data, offset)
+        assert line
+        fields: Fields = json.loads(line[0])
+        return fields
+
+    def field_counts(self, name: str, indices: NDArray[np.int64]) -> Counter[Any]:
+        """How many of these examples have each value of a field."""
+        counts = Counter[Any]()
+        for offset, count in zip(*np.unique(self._field_offsets[indices], return_counts=True), strict=True):
+            counts[self._fields_at(offset)[name]] += int(count)
+        return counts
 
     def starts_a_row(self) -> NDArray[np.bool_]:
         starts = np.ones(len(self), dtype=np.bool_)
-        if self.summary.later_examples:
-            starts[np.fromfile(self.folder / "later", dtype=np.int64)] = False
+        starts[self._files["later"].view(np.int64)] = False
         return starts
 
     def keys(self) -> Keys:
-        return np.fromfile(self.folder / "keys", dtype=np.uint64).reshape(-1, 2)
-
-    def labels(self) -> NDArray[np.int32]:
-        """Each example's, as its place in `summary.labels`."""
-        return self._labels
+        return self._files["keys"].view(np.uint64).reshape(-1, 2)
 
     def sizes(self, padded: bool = False) -> NDArray[np.int64]:
         lengths = np.diff(self._bounds).reshape(len(self), -1)

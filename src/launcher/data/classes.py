@@ -5,7 +5,7 @@ import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 
-from launcher.data.fields import normal, quoted
+from launcher.data.parsing.fields import normal, quoted
 from launcher.errors import Refusal
 
 _MOST_CLASSES = 10_000

@@ -12,8 +12,7 @@ from pydantic import BaseModel
 
 from launcher.data import held_out
 from launcher.data.cache import Summary, TokenCache, is_whole
-from launcher.data.classes import number_classes
-from launcher.data.labels import VERDICTS
+from launcher.data.formats import row_format_of
 from launcher.errors import Refusal
 from launcher.spec.schema import Spec
 
@@ -21,6 +20,8 @@ _AUTO_SHARE, _AUTO_MOST = 0.05, 256
 
 
 class Caches(BaseModel, frozen=True):
+    """The folders of a run's token caches: one for each source, and one for named evaluation data."""
+
     train: tuple[str, ...]
     eval: str | None = None
 
@@ -53,12 +54,12 @@ class Examples(Sequence[Any]):
         rows = np.cumsum(np.concatenate([cache.starts_a_row() for cache in self.caches]))[self.chosen]
         return np.diff(rows, prepend=0) > 0
 
-    def label_counts(self) -> Counter[str]:
-        counts = Counter[str]()
+    def field_counts(self, name: str) -> Counter[Any]:
+        """How many have each value of a field."""
+        counts = Counter[Any]()
         for cache, start in zip(self.caches, self.starts, strict=False):
             own = self.chosen[(self.chosen >= start) & (self.chosen < start + len(cache))] - start
-            found = np.bincount(cache.labels()[own], minlength=len(cache.summary.labels))
-            counts.update(dict(zip(cache.summary.labels, found.tolist(), strict=True)))
+            counts.update(cache.field_counts(name, own))
         return counts
 
     def fingerprint(self) -> str:
@@ -91,22 +92,28 @@ class Corpus:
 
     def __init__(self, caches: Caches, spec: Spec) -> None:
         self.sources = [TokenCache(Path(folder)) for folder in caches.train]
-        pool = [TokenCache(Path(caches.eval))] if caches.eval else self.sources
-        self.summaries = [cache.summary for cache in dict.fromkeys([*self.sources, *pool])]
-        self.has_keys = all(summary.has_keys for summary in self.summaries)
+        named = [TokenCache(Path(caches.eval))] if caches.eval else []
+        self.all_training, self.all_evaluation = _whole(self.sources), _whole(named or self.sources)
+        self.summaries = [cache.summary for cache in (*self.sources, *named)]
         self.vocabulary = spec.model.embedding_rows(self.summaries[0].vocabulary)
+        self.has_dialogues = not all(map(_is_plain_text, self.summaries))
         self.left_out = Counter[str]()
         """Examples of the sources that are neither trained nor held out, by the reason."""
-        self.train, self.eval = self._split(self._selected(spec), pool, spec)
-        self.has_dialogues = not all(map(_is_plain_text, self.summaries))
-        self.classes, self.label_numbers = self._number_labels(pool, spec)
+        selected = self._selected(spec)
+        self.train, self.eval = self._beside_named(selected, spec) if named else self._holding_out(selected, spec)
         weights = [source.weight for source in spec.data.entries if source.weight]
         self.mixture = list(zip(self.train.counts(), weights, strict=True)) if weights else []
+        self.row_format = row_format_of(spec)
+        self.row_format.survey(self)
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        return self.row_format.classes
 
     def _selected(self, spec: Spec) -> Examples:
-        everything = _whole(self.sources)
+        everything = self.all_training
         unwanted = {"shorter than data.min_length": everything.sizes() < spec.data.min_length}
-        if spec.data.deduplicate and self.has_keys:
+        if spec.data.deduplicate:
             unwanted["duplicates"] = held_out.are_duplicates(everything.starts_a_row(), everything.keys())
         self.left_out.update({reason: int(marks.sum()) for reason, marks in unwanted.items() if marks.any()})
         selected = Examples(self.sources, np.flatnonzero(~np.logical_or.reduce(list(unwanted.values()))))
@@ -115,26 +122,30 @@ class Corpus:
             raise Refusal(f"the examples of {path} are all {' or '.join(self.left_out)}, so none is left to train on.")
         return selected
 
-    def _split(self, everything: Examples, pool: list[TokenCache], spec: Spec) -> tuple[Examples, Examples]:
-        is_named, keeps_apart = pool is not self.sources, spec.eval.keep_apart and self.has_keys
-        candidates = _whole(pool) if is_named else everything
-        count = eval_count(spec, len(candidates), is_held_out=not is_named)
-        keys = everything.keys() if keeps_apart and not is_named else None
-        drawn = held_out.draw(candidates.starts_a_row(), keys, count, spec.train.seed)
-        evaluation = Examples(pool, candidates.chosen[drawn])
-        if not is_named:
-            train = Examples(self.sources, np.setdiff1d(everything.chosen, evaluation.chosen))
-            if 0 in train.counts():
-                raise Refusal(
-                    f"eval.size={spec.eval.size} holds out {len(evaluation):,} of {len(everything):,} examples, "
-                    "and leaves a source with none.",
-                    "Lower it, or set eval.size=0.",
-                )
-            return train, evaluation
-        if not keeps_apart:
-            return everything, evaluation
-        repeated = held_out.repeats_evaluation(everything.keys(), candidates.keys())
-        train = Examples(self.sources, everything.chosen[~repeated])
+    def _holding_out(self, selected: Examples, spec: Spec) -> tuple[Examples, Examples]:
+        """The evaluation examples are drawn from the training data."""
+        count = eval_count(spec, len(selected), is_held_out=True)
+        keys = selected.keys() if spec.eval.keep_apart else None
+        drawn = held_out.draw(selected.starts_a_row(), keys, count, spec.train.seed)
+        evaluation = Examples(self.sources, selected.chosen[drawn])
+        train = Examples(self.sources, np.setdiff1d(selected.chosen, evaluation.chosen))
+        if 0 in train.counts():
+            raise Refusal(
+                f"eval.size={spec.eval.size} holds out {len(evaluation):,} of {len(selected):,} examples, "
+                "and leaves a source with none.",
+                "Lower it, or set eval.size=0.",
+            )
+        return train, evaluation
+
+    def _beside_named(self, selected: Examples, spec: Spec) -> tuple[Examples, Examples]:
+        """The evaluation has data of its own, whose prompts leave the training data."""
+        named = self.all_evaluation
+        count = eval_count(spec, len(named), is_held_out=False)
+        evaluation = Examples(named.caches, held_out.draw(named.starts_a_row(), None, count, spec.train.seed))
+        if not spec.eval.keep_apart:
+            return selected, evaluation
+        repeated = held_out.repeats_evaluation(selected.keys(), named.keys())
+        train = Examples(self.sources, selected.chosen[~repeated])
         if repeated.any():
             self.left_out["in the evaluation data by their prompt"] = int(repeated.sum())
         if 0 in (counts := train.counts()):
@@ -145,24 +156,6 @@ class Corpus:
                 "To evaluate on rows that are trained, set eval.keep_apart=false.",
             )
         return train, evaluation
-
-    def _number_labels(self, pool: list[TokenCache], spec: Spec) -> tuple[tuple[str, ...], dict[str, int]]:
-        objective = spec.chosen_objective
-        if objective.labels != "class":
-            return (), {name: index for index, name in enumerate(VERDICTS)}
-        return number_classes(
-            _whole(self.sources).label_counts(),
-            _whole(pool).label_counts(),
-            objective.named_classes,
-            self.summaries[0].named_classes,
-        )
-
-    def class_counts(self) -> tuple[int, ...]:
-        """The training examples of each class."""
-        counts = [0] * len(self.classes)
-        for label, count in self.train.label_counts().items() if self.classes else ():
-            counts[self.label_numbers[label]] += count
-        return tuple(counts)
 
     def fingerprint(self) -> str:
         return self.train.fingerprint()

@@ -1,11 +1,12 @@
 """How many rows a recipe reads, found without tokenising them."""
 
+from functools import partial
 from itertools import islice
 from pathlib import Path
 
 from launcher import shipped
-from launcher.data import formats
-from launcher.data.sources import open_source
+from launcher.data.formats import row_format_of
+from launcher.data.readers.sources import open_source
 from launcher.errors import Refusal
 from launcher.spec.schema import Source, Spec
 from launcher.units import MIB
@@ -15,8 +16,7 @@ _MOST_ROWS, _SMALL_FILE = 1_000_000, 16 * MIB
 
 def count_rows(spec: Spec, source: Source) -> int | None:
     """None if there are too many to count quickly."""
-    pairs = spec.chosen_objective.pairs
-    rows = open_source(source).rows(lambda names: formats.match(names, source, pairs) is not None)
+    rows = open_source(source).rows(partial(row_format_of(spec).understands, source=source))
     count = sum(1 for _ in islice(rows, min(spec.data.limit or _MOST_ROWS, _MOST_ROWS)))
     return spec.data.limit if count == _MOST_ROWS else count
 

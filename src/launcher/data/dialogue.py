@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 
 @dataclass(frozen=True)
 class Call:
+    """A tool call in an assistant's message."""
+
     name: str
     arguments: Any
     """An object, or the text itself where that is not JSON."""
@@ -19,6 +21,8 @@ class Call:
 
 @dataclass(frozen=True)
 class Message:
+    """One turn of a dialogue. `trained` says whether it is in the loss mask."""
+
     role: str
     content: str
     """Without the reasoning."""
@@ -41,6 +45,8 @@ class Message:
 
 @dataclass(frozen=True)
 class Dialogue:
+    """Messages that are to go through the chat template, with the tools that they may call."""
+
     messages: list[Message]
     """The last one is trained."""
     tools: list[dict[str, Any]] | None = None
@@ -48,6 +54,8 @@ class Dialogue:
 
 @dataclass(frozen=True)
 class Document:
+    """Plain text. `continues` says that the next row has more of it."""
+
     text: str
     continues: bool = False
 
@@ -62,5 +70,7 @@ class Continuation:
 
 @dataclass(frozen=True)
 class Tokenised:
+    """A row that came as tokens, and is trained as it stands."""
+
     ids: NDArray[np.int64]
-    trained: NDArray[np.bool_]
+    loss_mask: NDArray[np.bool_]

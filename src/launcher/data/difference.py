@@ -26,11 +26,11 @@ def _in_tokens(old_folder: Path, new_folder: Path) -> list[str]:
     if old.summary.targets != new.summary.targets:
         told.append(f"{old.summary.targets:,} tokens were trained, and now {new.summary.targets:,} are")
     for index in range(min(len(old), len(new))):
-        pairs = list(zip(old[index], new[index], strict=False))
+        pairs = list(zip(old[index].sequences, new[index].sequences, strict=False))
         if any(a.ids.tobytes() != b.ids.tobytes() for a, b in pairs):
             told.append(f"example {index + 1:,} is the first with other tokens")
             break
-        if any(a.trained.tobytes() != b.trained.tobytes() for a, b in pairs):
+        if any(a.loss_mask.tobytes() != b.loss_mask.tobytes() for a, b in pairs):
             told.append(f"example {index + 1:,} is the first that trains other tokens")
             break
     if old.summary.reading != new.summary.reading:

@@ -1,30 +1,34 @@
-"""From rows to tokens, with a mark on each token that carries loss."""
+"""From what rows say to tokens and their loss mask."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from launcher.data import too_long
-from launcher.data.chat import Laid, Templated, Untemplated
+from launcher.data.chat.layout import RenderedDialogue, Templated, Untemplated
+from launcher.data.chat.special_tokens import SpecialTokens, in_strings, unmarked
+from launcher.data.chat.tokenise import Tokeniser, Turn
 from launcher.data.dialogue import Call, Continuation, Dialogue, Document, Message, Tokenised
-from launcher.data.fields import is_empty
+from launcher.data.examples import EncodedRow, Example, Fields, Tokens
 from launcher.data.held_out import key_of, prompt_key, text_key
-from launcher.data.reading import Reader
+from launcher.data.parsing.fields import is_empty
+from launcher.data.parsing.reading import Content
 from launcher.data.rows import Dropped, Row
-from launcher.data.special_tokens import SpecialTokens, in_strings, unmarked
+from launcher.data.scored_token import ScoredToken
 from launcher.data.tally import Notice, Remarks, Tally
-from launcher.data.tokenise import Tokeniser, Turn
-from launcher.data.tokens import EncodedRow, Example, Labelled, Tokens
-from launcher.data.too_long import Uncut
+from launcher.data.too_long import Sequences, Uncut
 from launcher.data.windows import Windows
 from launcher.errors import Refusal
-from launcher.models.scores import appended_tokens, pad_token
+from launcher.models.heads import head_of
 from launcher.models.tokenizer import ALPACA_INPUT, adds_bos
 from launcher.spec.schema import Spec
 
 _BATCH_CHARACTERS = 2**18
+
+ReadRow = Callable[[Row, Remarks], tuple[Fields, Content]]
+"""From a row to its format's own fields, and what it says."""
 
 
 @dataclass
@@ -35,8 +39,8 @@ class _Read:
     remarks: Remarks
     document: Document | None = None
     given: Tokenised | None = None
-    label: str | None = None
-    sides: list[Laid] = field(default_factory=list)
+    fields: Fields = field(default_factory=dict)
+    sides: list[RenderedDialogue] = field(default_factory=list)
     """The dialogue, or the chosen and the rejected."""
     templated: bool = False
     """Whether a chat template laid the sides out."""
@@ -49,6 +53,8 @@ class _Read:
 
 
 class Encoder:
+    """Lays rows out with the chat template, tokenises them in batches, and counts in `tally` what became of each."""
+
     def __init__(self, tokenizer: Any, spec: Spec, stops: list[str] | None = None) -> None:
         self.data, self.vocabulary = spec.data, len(tokenizer)
         self.added_tokens = {index: token for token, index in tokenizer.get_added_vocab().items()}
@@ -69,9 +75,9 @@ class Encoder:
         self.unknown: int | None = tokenizer.unk_token_id if is_needed else None
         self.tally = Tally()
         self.windows = Windows(spec.data, self.eos, lambda ids: self._with_one_bos(ids, templated=False))
-        self.scores, self.pad = spec.chosen_objective.scores, pad_token(tokenizer)
-        self.appended = appended_tokens(tokenizer) if self.scores else []
-        self.closing = self._after_last_answer(tokenizer, spec) if self.scores and self.templated else []
+        self.scored: ScoredToken | None = None
+        if not head_of(spec).predicts_tokens:
+            self.scored = ScoredToken(tokenizer, self.tokeniser, self.added_tokens, spec)
 
     @property
     def context_separator(self) -> str:
@@ -79,25 +85,6 @@ class Encoder:
         if isinstance(self.chat, Templated) and ALPACA_INPUT.strip() in str(self.chat.template.tokenizer.chat_template):
             return ALPACA_INPUT
         return "\n" if self.data.context_on_next_line else "\n\n"
-
-    def _after_last_answer(self, tokenizer: Any, spec: Spec) -> list[int]:
-        """What the template writes after the end token. A score is asked for on the finished dialogue."""
-        if spec.data.train_after_end:  # the response has it already
-            return []
-        turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "!"}]
-        ids = self.tokeniser.text(tokenizer.apply_chat_template(turns, tokenize=False, **spec.model.template_args))
-        last = max((at for at, token in enumerate(ids) if token in self.added_tokens), default=len(ids))
-        return ids[last + 1 :]
-
-    def _scored(self, ids: Any, read: _Read) -> Tokens:
-        """Only the token that transformers takes the score from is marked: the last that is not padding."""
-        limit, ids = self.data.max_length, [*ids, *self.closing] if read.templated else list(ids)
-        # A template's text is tokenised with no additions. To any other, the tokenizer appends its own, even if cut.
-        is_plain = read.document or (read.sides and not read.templated)
-        if is_plain and self.appended and (read.document or ids[-len(self.appended) :] != self.appended):
-            ids = ids[: limit - len(self.appended)] + self.appended
-        ids = np.array(ids[:limit], dtype=np.int32)
-        return Tokens(ids, np.arange(len(ids)) == max(np.flatnonzero(ids != self.pad), default=0))
 
     def prompt(self, text: str, as_dialogue: bool) -> list[int]:
         """Tokens to generate from, laid out as in training."""
@@ -113,29 +100,30 @@ class Encoder:
         needed = self.adds_bos and not templated and ids[:1] != [self.bos]
         return [self.bos, *ids] if needed and self.bos is not None else ids
 
-    def encode(self, rows: Iterable[Row], reader: Reader) -> Iterator[EncodedRow]:
+    def encode(self, rows: Iterable[Row], read_row: ReadRow) -> Iterator[EncodedRow]:
         """The examples of each dialogue together, and each window of a text by itself."""
         batch, size = list[_Read](), 0
         for row in rows:
             self.tally.rows += 1
             try:
-                batch.append(self._read(row, reader))
+                batch.append(self._read(row, read_row))
             except Dropped as reason:
                 self.tally.drop(str(reason), row.where)
                 continue
-            if (size := size + batch[-1].size()) > _BATCH_CHARACTERS:
+            size += batch[-1].size()
+            if size > _BATCH_CHARACTERS:
                 yield from self._encode_batch(batch)
                 batch, size = [], 0
         yield from self._encode_batch(batch)
         yield from (EncodedRow([window]) for window in self.windows.rest())
 
-    def _read(self, row: Row, reader: Reader) -> _Read:
+    def _read(self, row: Row, read_row: ReadRow) -> _Read:
         read = _Read(row.where, Remarks())
-        row, read.label = reader.split_label(row)
-        for content in reader.read(row, read.remarks):
+        read.fields, contents = read_row(row, read.remarks)
+        for content in contents:
             if isinstance(content, Document):
                 read.document = replace(content, text=self._spelled(content.text, read.remarks, wrapped=False))
-                read.prompt_key = text_key(content.text) if self.scores else None
+                read.prompt_key = text_key(content.text) if self.scored else None
             elif isinstance(content, Tokenised):
                 read.given, read.prompt_key = content, _key_of_given_prompt(content)
             elif isinstance(content, Continuation):
@@ -151,9 +139,9 @@ class Encoder:
             raise Dropped("a response of several turns, which the template cannot write as one sequence")
         return read
 
-    def _continued(self, text: Continuation, remarks: Remarks) -> Laid:
+    def _continued(self, text: Continuation, remarks: Remarks) -> RenderedDialogue:
         prompt, response = (self._spelled(part, remarks, wrapped=False) for part in (text.prompt, text.response))
-        return Laid([[Turn(prompt, response.removesuffix(self.eos_text) + self.eos_text, self.eos_text)]])
+        return RenderedDialogue([[Turn(prompt, response.removesuffix(self.eos_text) + self.eos_text, self.eos_text)]])
 
     def _spelled(self, text: str, remarks: Remarks, wrapped: bool) -> str:
         """With special tokens' names marked where they are to stay text. `wrapped` is for a template's prompt."""
@@ -183,7 +171,7 @@ class Encoder:
             messages.append(message)
         return Dialogue(messages, marked(dialogue.tools, self.templated))
 
-    def _lay_out(self, dialogue: Dialogue, remarks: Remarks) -> Laid:
+    def _lay_out(self, dialogue: Dialogue, remarks: Remarks) -> RenderedDialogue:
         laid = self.chat.lay_out(self._with_marks(dialogue, remarks), self._is_past_limit)
         if remarks.as_text and self.templated:
             plain = self.chat.lay_out(dialogue, self._is_past_limit)
@@ -203,60 +191,70 @@ class Encoder:
         documents = iter(self.tokeniser.texts([read.document.text for read in batch if read.document]))
         turns = self.tokeniser.turns([example for read in batch for side in read.sides for example in side.examples])
         for read in batch:
-            if read.document and not self.scores:
+            if read.document and not self.scored:
                 ids = next(documents)
                 self._keep(read, [ids])
-                yield from (EncodedRow([window]) for window in self.windows.of(ids, read.document.continues))
+                windows = self.windows.of(ids, read.document.continues, read.fields)
+                yield from (EncodedRow([window]) for window in windows)
                 continue
-            sides = [[self._joined(next(turns), read.templated) for _ in side.examples] for side in read.sides]
+            sides = [[self._sequence_of(next(turns), read.templated) for _ in side.examples] for side in read.sides]
             if read.document:
                 ids = self._with_one_bos(next(documents), templated=False)
                 sides = [[Uncut(Tokens(np.array(ids, np.int32), np.ones(len(ids), np.bool_)), [0], [len(ids)])]]
             whole: list[tuple[Uncut, ...]] = list(zip(*sides, strict=True)) if sides else [(self._given(read),)]
             try:
-                examples = self._within_limit(whole, read)
+                kept = self._within_limit(whole, read)
             except Dropped as reason:
                 self.tally.drop(str(reason), read.where)
                 continue
-            self._keep(read, [sequence.ids for example in examples for sequence in example])
-            if self.scores:
-                examples = [tuple(self._scored(each.ids, read) for each in example) for example in examples]
-            if read.label is not None:
-                examples = [Labelled.of(example, read.label) for example in examples]
+            self._keep(read, [sequence.ids for sequences in kept for sequence in sequences])
+            examples = [
+                Example(tuple(self._for_the_head(each, read) for each in sequences), read.fields) for sequences in kept
+            ]
             yield EncodedRow(examples, read.prompt_key)
+
+    def _for_the_head(self, sequence: Tokens, read: _Read) -> Tokens:
+        if self.scored is None:
+            return sequence
+        ids = sequence.ids.tolist()
+        if read.templated:
+            return self.scored.of_templated(ids)
+        if read.document:
+            return self.scored.of_document(ids)
+        return self.scored.of_tokens(ids) if read.given else self.scored.of_response(ids)
 
     def _keep(self, read: _Read, sequences: list[Any]) -> None:
         if self.unknown is not None and any(self.unknown in ids for ids in sequences):
             read.remarks.notices.add(Notice.UNKNOWN_TOKEN)
         self.tally.keep(read.remarks, read.where)
 
-    def _joined(self, turns: list[tuple[list[int], list[int]]], templated: bool) -> Uncut:
+    def _sequence_of(self, turns: list[tuple[list[int], list[int]]], templated: bool) -> Uncut:
         ids, spans = list[int](), []
         for context, target in turns:
             ids += context if ids else self._with_one_bos(context, templated)
             spans.append((len(ids), len(ids) + len(target)))
             ids += target
-        trained = np.full(len(ids), self.data.train_on == "all")
+        loss_mask = np.full(len(ids), self.data.train_on == "all")
         for start, end in spans:
-            trained[start:end] = True
-        trained[:1] = False  # nothing comes before it to predict it from
+            loss_mask[start:end] = True
+        loss_mask[:1] = False  # nothing comes before it to predict it from
         return Uncut(
-            Tokens(np.array(ids, dtype=np.int32), trained), [start for start, _ in spans], [end for _, end in spans]
+            Tokens(np.array(ids, dtype=np.int32), loss_mask), [start for start, _ in spans], [end for _, end in spans]
         )
 
     def _given(self, read: _Read) -> Uncut:
         assert read.given
-        ids, trained = read.given.ids, read.given.trained & (np.arange(len(read.given.ids)) > 0)
+        ids, loss_mask = read.given.ids, read.given.loss_mask & (np.arange(len(read.given.ids)) > 0)
         if (outside := ids[(ids < 0) | (ids >= self.vocabulary)]).size:
             raise Refusal(
                 f"{read.where}: the token {outside[0]} is not among the model's {self.vocabulary:,}.",
                 "The rows were made with another tokenizer. Tokenise them with this model's, or give the text.",
             )
-        ends = np.flatnonzero(trained & ~np.append(trained[1:], False)) + 1
-        starts = np.flatnonzero(trained & ~np.insert(trained[:-1], 0, False))
-        return Uncut(Tokens(ids.astype(np.int32), trained), starts.tolist(), ends.tolist())
+        ends = np.flatnonzero(loss_mask & ~np.append(loss_mask[1:], False)) + 1
+        starts = np.flatnonzero(loss_mask & ~np.insert(loss_mask[:-1], 0, False))
+        return Uncut(Tokens(ids.astype(np.int32), loss_mask), starts.tolist(), ends.tolist())
 
-    def _within_limit(self, whole: list[tuple[Uncut, ...]], read: _Read) -> list[Example]:
+    def _within_limit(self, whole: list[tuple[Uncut, ...]], read: _Read) -> list[Sequences]:
         limit, tally = self.data.max_length, self.tally
         if not all(sequence.response_ends for example in whole for sequence in example):
             raise Dropped("no token to train")
@@ -281,29 +279,29 @@ class Encoder:
         if not kept:
             tally.responses_cut += sum(end <= limit for end in ends)  # a pair's other response goes with it
             raise Dropped(too_long.TOO_LONG)
-        if not (kept := [example for example in kept if all(sequence.trained.any() for sequence in example)]):
+        if not (kept := [example for example in kept if all(sequence.loss_mask.any() for sequence in example)]):
             raise Dropped(too_long.NO_RESPONSE)
         if len(kept[0]) == 2 and np.array_equal(kept[0][0].ids, kept[0][1].ids):
             raise Dropped(too_long.EQUAL_ONCE_CUT)
         tally.truncated += 1
         return kept
 
-    def _shorter(self, example: tuple[Uncut, ...], read: _Read) -> Example | None:
+    def _shorter(self, example: tuple[Uncut, ...], read: _Read) -> Sequences | None:
         limit, choice = self.data.max_length, self.data.too_long
         if choice == "shorten":
             return too_long.shortened(example, limit)
         # A score or a plain text has no answer whose end a cut would take.
-        is_plain_text = read.given is not None and read.given.trained[1:].all()
-        if choice == "cut" or self.scores or is_plain_text:
+        is_plain_text = read.given is not None and read.given.loss_mask[1:].all()
+        if choice == "cut" or self.scored or is_plain_text:
             return too_long.cut(example, limit)
         return too_long.whole_responses(example, limit)
 
 
 def _key_of_given_prompt(given: Tokenised) -> int | None:
-    start = int(np.argmax(given.trained))
+    start = int(np.argmax(given.loss_mask))
     return key_of(given.ids[:start].tobytes()) if start > 1 else None
 
 
-def _prompt_of(laid: Laid) -> str:
+def _prompt_of(laid: RenderedDialogue) -> str:
     turns: list[Turn] = laid.examples[-1]
     return "".join(turn.context + turn.target for turn in turns[:-1]) + turns[-1].context

@@ -1,27 +1,35 @@
 """What a plan records about its data."""
 
+import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from launcher.data import held_out, too_long
-from launcher.data.classes import merged_spellings
 from launcher.data.corpus import Caches, Corpus
 from launcher.data.notices import TOO_LONG
-from launcher.data.order import Order
 from launcher.data.prepare import Progress, prepare
 from launcher.data.schema import DataFacts
+from launcher.data.step_sources import step_source_of
+from launcher.data.step_sources.base import Selection
 from launcher.errors import Refusal
 from launcher.spec.schema import Spec
-from launcher.units import counted, listed
+from launcher.units import counted
 
 _FEW_ROWS, _MOST_LOST = 10, 0.25
 
 
-def prepare_data(spec: Spec, tokenizer: Any, progress: Progress | None = None) -> tuple[DataFacts, Corpus]:
+class PreparedData(NamedTuple):
+    """A recipe's data once it is tokenised: what the plan records of it, and the examples."""
+
+    facts: DataFacts
+    corpus: Corpus
+
+
+def prepare_data(spec: Spec, tokenizer: Any, progress: Progress | None = None) -> PreparedData:
     return describe(prepare(spec, tokenizer, progress), spec)
 
 
-def describe(caches: Caches, spec: Spec) -> tuple[DataFacts, Corpus]:
+def describe(caches: Caches, spec: Spec) -> PreparedData:
     corpus = Corpus(caches, spec)
     if spec.checkpoint.keep_best and not len(corpus.eval):
         key = "eval.patience" if spec.eval.patience else "checkpoint.keep_best"
@@ -39,6 +47,9 @@ def describe(caches: Caches, spec: Spec) -> tuple[DataFacts, Corpus]:
         notes.append(", ".join(told))
     sizes = corpus.train.sizes()
     target_share = sum(each.targets for each in corpus.summaries) / sum(each.tokens for each in corpus.summaries)
+    steps = step_source_of(spec)(Selection.of(corpus.train, sizes), spec, corpus.mixture)
+    # A step source may make longer examples than any that it was given.
+    longest_made = math.ceil(steps.largest().sizes.max() / corpus.row_format.sequences)
     facts = DataFacts(
         train_caches=caches.train,
         eval_cache=caches.eval,
@@ -46,16 +57,16 @@ def describe(caches: Caches, spec: Spec) -> tuple[DataFacts, Corpus]:
         eval_examples=len(corpus.eval),
         tokens=int(sizes.sum()),
         targets=round(sizes.sum() * target_share),
-        longest=max(summary.longest for summary in corpus.summaries),
-        steps=Order(sizes, spec.train, corpus.mixture).total_steps,
+        longest=max(longest_made, *(summary.longest for summary in corpus.summaries)),
+        steps=steps.total_steps,
         vocabulary=corpus.vocabulary,
         classes=corpus.classes,
-        class_counts=corpus.class_counts(),
+        class_counts=corpus.row_format.class_counts(corpus),
         has_dialogues=corpus.has_dialogues,
         notes=tuple(notes),
-        notices=tuple(dict.fromkeys([*_notices(corpus), *_split_notices(corpus, spec), *_class_notices(corpus)])),
+        notices=tuple(dict.fromkeys([*_notices(corpus), *_split_notices(corpus, spec), *corpus.row_format.notices()])),
     )
-    return facts, corpus
+    return PreparedData(facts, corpus)
 
 
 def _refuse_many_too_long(corpus: Corpus, spec: Spec) -> None:
@@ -74,19 +85,11 @@ def _refuse_many_too_long(corpus: Corpus, spec: Spec) -> None:
 def _split_notices(corpus: Corpus, spec: Spec) -> Iterator[str]:
     for reason, count in corpus.left_out.items():
         yield f"Left out of training, as they are {reason}: {counted(count, 'example')}."
-    if corpus.has_keys and (shared := held_out.overlap(corpus.train.keys(), corpus.eval.keys())):
+    if shared := held_out.overlap(corpus.train.keys(), corpus.eval.keys()):
         why = "too many rows share it to keep them apart" if spec.eval.keep_apart else "eval.keep_apart is false"
         yield (
             f"Overlap: {shared:,} of {counted(len(corpus.eval), 'evaluation example')} have a prompt that is trained "
             f"on too, as {why}. The evaluation may flatter the model."
-        )
-
-
-def _class_notices(corpus: Corpus) -> Iterator[str]:
-    if corpus.classes and (merged := merged_spellings(corpus.label_numbers)):
-        yield (
-            f"Spellings that count as one class: {listed(' = '.join(map(repr, each)) for each in merged)}. "
-            "To keep them apart, list them in classify.labels."
         )
 
 

@@ -6,7 +6,7 @@ only where they are equal throughout.
 """
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -55,14 +55,21 @@ def _most_sharing(rows: int) -> int:
     return max(1, min(rows // 2, _MOST_SHARING))
 
 
+def _groupings(rows: Indices, keys: Keys | None) -> Iterator[Indices]:
+    """Each example's group, the widest kind of group first."""
+    if keys is not None:
+        yield _numbered(keys[:, PROMPT])
+        yield _numbered(keys[:, TOKENS])
+    yield rows
+
+
 def draw(starts: NDArray[np.bool_], keys: Keys | None, count: int, seed: int) -> Indices:
     """At least `count` examples. `starts` marks each row's first; a row's examples always stay together.
 
     With `keys`, so do the rows that share a prompt. Where those groups are too large, equal rows still do.
     """
     rows = np.cumsum(starts) - 1
-    groupings = [rows] if keys is None else [_numbered(keys[:, PROMPT]), _numbered(keys[:, TOKENS]), rows]
-    for groups in groupings:
+    for groups in _groupings(rows, keys):
         examples, sharing = np.bincount(groups), np.bincount(groups[starts])
         order = permutation(len(examples), seed, _HELD_OUT_STREAM)
         order = order[sharing[order] <= _most_sharing(int(starts.sum()))]

@@ -13,40 +13,46 @@ _MOST_SWAPS = 16
 _SWAPS_UP_TO = 64  # examples a rank; with more, the greedy split is already even
 
 
+def _halved_until(count: int, batches: list[list[int]]) -> list[list[int]]:
+    """Real work in smaller pieces costs less than a filler, so the fullest batch is halved until there are enough."""
+    by_length = [(-len(batch), index) for index, batch in enumerate(batches)]
+    heapq.heapify(by_length)
+    while len(batches) < count:
+        _, fullest = heapq.heappop(by_length)
+        batches.append([batches[fullest].pop() for _ in range(len(batches[fullest]) // 2)])
+        for changed in (fullest, len(batches) - 1):
+            heapq.heappush(by_length, (-len(batches[changed]), changed))
+    return batches
+
+
 @dataclass(frozen=True)
 class MicroBatcher:
+    """Deals examples to ranks by their speed, and packs each share into micro-batches. It sees only their sizes."""
+
     sizes: Indices
+    """The room that each example takes."""
     speeds: Sequence[float]
+    """Each rank's, relative to the others'. That is also its share of the tokens."""
     budgets: Sequence[int]
     """Each rank's most tokens in one micro-batch."""
     pads: bool
 
-    def split(self, examples: Indices) -> list[list[list[int]]]:
+    def split(self) -> list[list[list[int]]]:
         """For each rank, equally many micro-batches. An empty one calls for a filler."""
-        shares = self._shares(examples)
-        packed = [self._pack(share, budget) for share, budget in zip(shares, self.budgets, strict=True)]
+        packed = [self._pack(share, budget) for share, budget in zip(self._deal(), self.budgets, strict=True)]
         count = max(map(len, packed))
-        for batches in packed:
-            # Real work in smaller pieces costs less than a filler.
-            batches += [[]] if count and not batches else []
-            heapq.heapify(by_length := [(-len(batch), index) for index, batch in enumerate(batches)])
-            while len(batches) < count:
-                fullest = batches[index := heapq.heappop(by_length)[1]]
-                batches.append([fullest.pop() for _ in range(len(fullest) // 2)])
-                for changed in (index, len(batches) - 1):
-                    heapq.heappush(by_length, (-len(batches[changed]), changed))
-        return packed
+        return [_halved_until(count, batches or [[]]) if count else [] for batches in packed]
 
-    def _shares(self, examples: Indices) -> list[list[int]]:
+    def _deal(self) -> list[list[int]]:
         """Longest first, each to the rank that would finish it soonest; then swaps that shorten the slowest rank."""
         speeds = np.asarray(self.speeds, dtype=np.float64)
         loads = np.zeros(len(speeds))
         shares: list[list[int]] = [[] for _ in speeds]
-        for example in examples[np.argsort(-self.sizes[examples], kind="stable")].tolist():
+        for example in np.argsort(-self.sizes, kind="stable").tolist():
             rank = int(np.argmin((loads + self.sizes[example]) / speeds))
             shares[rank].append(example)
             loads[rank] += self.sizes[example]
-        for _ in range(_MOST_SWAPS if len(examples) <= _SWAPS_UP_TO * len(speeds) else 0):
+        for _ in range(_MOST_SWAPS if len(self.sizes) <= _SWAPS_UP_TO * len(speeds) else 0):
             slow, fast = int(np.argmax(loads / speeds)), int(np.argmin(loads / speeds))
             if slow == fast or not shares[fast]:
                 break

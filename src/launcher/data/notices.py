@@ -4,11 +4,12 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 
-from launcher.data.chat import Templated, Untemplated
-from launcher.data.formats import Format
+from launcher.data.chat.layout import Templated, Untemplated
+from launcher.data.parsing.columns import Columns
+from launcher.data.parsing.transcripts import NOTHING_SHARED
 from launcher.data.tally import Notice, Tally
-from launcher.data.transcripts import NOTHING_SHARED
 from launcher.errors import Refusal
+from launcher.models.heads import head_of
 from launcher.spec.schema import Data, Source, Spec
 from launcher.units import counted, listed
 
@@ -51,7 +52,7 @@ def notices(tally: Tally, source: Source, spec: Spec, chat: Templated | Untempla
     over = sum(count for length, count in tally.lengths.items() if length > data.max_length)
     if over:
         fate = f"{tally.responses_cut:,} of {counted(tally.responses, 'response')} {_FATES[data.too_long]}"
-        if spec.chosen_objective.scores and data.too_long in ("auto", "cut"):
+        if not head_of(spec).predicts_tokens and data.too_long in ("auto", "cut"):
             fate = "they are scored by their start"
         yield (
             f"{TOO_LONG}{over:,} of {counted(tally.lengths.total(), 'row')} pass {data.max_length:,} tokens, "
@@ -91,7 +92,7 @@ def _length_to_keep(tally: Tally, data: Data) -> str:
     return f"data.max_length={longest} keeps every row whole{most}."
 
 
-def nothing_to_train(tally: Tally, source: Source, row_format: Format, data: Data) -> Refusal:
+def nothing_to_train(tally: Tally, source: Source, columns: Columns, data: Data) -> Refusal:
     reasons = ", ".join(f"{count:,} with {reason}" for reason, count in tally.dropped.items())
     fixes = [_way_out(reason).strip() for reason in tally.dropped]
     if any("template" in reason for reason in tally.dropped):
@@ -100,6 +101,6 @@ def nothing_to_train(tally: Tally, source: Source, row_format: Format, data: Dat
         fixes.append(_length_to_keep(tally, data))
     return Refusal(
         f"none of the {tally.rows:,} rows of {source.path} has anything to train on: {reasons}.",
-        f"It was read as {row_format}.",
+        f"It was read as {columns}.",
         *fixes,
     )

@@ -23,6 +23,8 @@ def permutation(count: int, *seeds: int) -> Indices:
 
 
 class Order:
+    """Shuffles and mixes examples for each epoch, and cuts that into steps. Any step can be asked for at any time."""
+
     def __init__(self, sizes: Sequence[int] | Indices, train: Train, mixture: Mixture = ()) -> None:
         self.sizes = np.asarray(sizes, dtype=np.int64)
         self.train, self.mixture = train, mixture

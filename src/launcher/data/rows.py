@@ -15,6 +15,8 @@ CONTINUES = "\0continues"  # set on every piece of a long text file but its last
 
 @dataclass(frozen=True, slots=True)
 class Row:
+    """One record of a file, with its place there for any message about it."""
+
     fields: dict[str, Any]
     file: str
     line: int
@@ -28,7 +30,7 @@ class Row:
 
 
 @dataclass(frozen=True)
-class Opened:
+class OpenedSource:
     """A source, ready to be read."""
 
     fingerprint: str

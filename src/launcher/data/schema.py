@@ -6,6 +6,8 @@ from launcher.units import counted, listed
 
 
 class DataFacts(BaseModel, frozen=True):
+    """The counts that the planner needs, and the notes that the user is shown."""
+
     train_caches: tuple[str, ...] = ()
     eval_cache: str | None = None
     examples: int

@@ -50,6 +50,8 @@ class Remarks:
 
 @dataclass
 class Tally:
+    """The counts for one source, from which its notices are written."""
+
     rows: int = 0
     dropped: Counter[str] = field(default_factory=Counter)
     notices: Counter[Notice] = field(default_factory=Counter)

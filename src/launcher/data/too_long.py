@@ -4,11 +4,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from launcher.data.tokens import Example, Tokens
+from launcher.data.examples import Tokens
 
 TOO_LONG = "more tokens than data.max_length"
 NO_RESPONSE = "no response within data.max_length"
 EQUAL_ONCE_CUT = "chosen and rejected that are equal within data.max_length"
+
+Sequences = tuple[Tokens, ...]
+"""Those of one example."""
 
 
 class Uncut(NamedTuple):
@@ -20,14 +23,14 @@ class Uncut(NamedTuple):
 
 
 def _first(sequence: Uncut, count: int) -> Tokens:
-    return Tokens(sequence.tokens.ids[:count], sequence.tokens.trained[:count])
+    return Tokens(sequence.tokens.ids[:count], sequence.tokens.loss_mask[:count])
 
 
-def cut(example: tuple[Uncut, ...], limit: int) -> Example:
+def cut(example: tuple[Uncut, ...], limit: int) -> Sequences:
     return tuple(_first(sequence, limit) for sequence in example)
 
 
-def whole_responses(example: tuple[Uncut, ...], limit: int) -> Example | None:
+def whole_responses(example: tuple[Uncut, ...], limit: int) -> Sequences | None:
     """Up to the last response that ends within the limit. A pair's responses are compared, so they stay or go whole."""
     if all(len(sequence.tokens.ids) <= limit for sequence in example):
         return cut(example, limit)
@@ -47,7 +50,7 @@ def _shares(prompt: int, response: int, room: int) -> tuple[int, int]:
     return min(prompt, room - response), response
 
 
-def shortened(example: tuple[Uncut, ...], limit: int) -> Example:
+def shortened(example: tuple[Uncut, ...], limit: int) -> Sequences:
     """Prompt and response each lose their end. Earlier exchanges are served first."""
     exchanges = [_exchanges(sequence) for sequence in example]
     kept: list[list[range]] = [[] for _ in example]
@@ -60,7 +63,9 @@ def shortened(example: tuple[Uncut, ...], limit: int) -> Example:
         for spans, (asked, answered) in zip(kept, sides, strict=True):
             spans += [asked[:prompt], answered[:response]]
     places = [np.array(sorted(place for span in spans for place in span), dtype=np.int64) for spans in kept]
-    return tuple(Tokens(each.tokens.ids[at], each.tokens.trained[at]) for each, at in zip(example, places, strict=True))
+    return tuple(
+        Tokens(each.tokens.ids[at], each.tokens.loss_mask[at]) for each, at in zip(example, places, strict=True)
+    )
 
 
 def _exchanges(sequence: Uncut) -> list[tuple[range, range]]:

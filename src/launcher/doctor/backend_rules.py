@@ -68,7 +68,7 @@ def _batch_arithmetic(config: Settings, world: int | None) -> Iterator[Finding]:
     if is_right:
         if not world:
             message = "The number of data-parallel processes is not known, so the batch arithmetic was not checked."
-            yield where.finding("not-worked-out", "note", message, "Add the launch script or accelerate file.")
+            yield where.note("not-worked-out", message, "Add the launch script or accelerate file.")
         return
     if total % unit:
         sizes = _nearest_batch_sizes(total, unit, product if has_all_factors else None)
@@ -80,7 +80,7 @@ def _batch_arithmetic(config: Settings, world: int | None) -> Iterator[Finding]:
     factors = " x ".join(str(each) for each in (micro, steps, world) if each)
     relation = f"not {total}" if has_all_factors else f"which does not divide {total}"
     message = f"Micro-batch x accumulation x processes is {factors} = {product}, {relation}."
-    yield where.finding("batch-arithmetic", "error", f"{message} DeepSpeed stops with an assertion.", fix)
+    yield where.error("batch-arithmetic", f"{message} DeepSpeed stops with an assertion.", fix)
 
 
 def _auto_values(config: Settings, program: Program | None) -> Iterator[Finding]:
@@ -92,12 +92,10 @@ def _auto_values(config: Settings, program: Program | None) -> Iterator[Finding]
         message = (
             f'{program.path}:{call.line} hands this file straight to DeepSpeed, so nothing fills "auto" in {listed}.'
         )
-        yield where.finding("auto-unfilled", "error", message, "Write numbers in their place.")
+        yield where.error("auto-unfilled", message, "Write numbers in their place.")
     elif not (program and program.call("Trainer")):
         message = f'"auto" in {listed} works only where the Trainer, or for some keys accelerate, fills it in.'
-        yield where.finding(
-            "auto-unfilled", "note", message, "If the script calls deepspeed.initialize itself, write numbers."
-        )
+        yield where.note("auto-unfilled", message, "If the script calls deepspeed.initialize itself, write numbers.")
 
 
 def check_deepspeed(
@@ -111,14 +109,14 @@ def check_deepspeed(
             if is_overridden or not text(in_file, key):
                 continue
             message = f"{key} belongs in {config.path} once that file is used; accelerate stops with a ValueError."
-            yield in_file[key].finding("setting-in-two-files", "error", message, "Remove it here.")
+            yield in_file[key].error("setting-in-two-files", message, "Remove it here.")
     own = json if config else inline
     stage_key = "zero_optimization.stage" if config else "zero_stage"
     offload_key = "zero_optimization.offload_param.device" if config else "offload_param_device"
     stage = number(own, stage_key)
     if stage is not None and stage < 3 and text(own, offload_key, "none") != "none":
         message = f"Parameter offload does nothing at stage {stage}: the weights stay on the GPUs."
-        yield own[offload_key].finding("offload-needs-stage-3", "warning", message, "Use stage 3, or remove it.")
+        yield own[offload_key].warning("offload-needs-stage-3", message, "Use stage 3, or remove it.")
     if stage == 3:
         if not any(is_on(own, key) or text(own, key) == "auto" for key in (*_GATHERS, "zero3_save_16bit_model")):
             message = (
@@ -126,27 +124,21 @@ def check_deepspeed(
                 "so the final save leaves no loadable weights."
             )
             fix = f'Set "{_GATHERS[0].partition(".")[2]}": true.' if config else "Set zero3_save_16bit_model: true."
-            yield own[stage_key].finding("zero3-save-not-gathered", "warning", message, fix)
+            yield own[stage_key].warning("zero3-save-not-gathered", message, fix)
         if text(inline, "zero3_init_flag").lower() == "false":
             message = "Without zero.Init, every rank loads the whole model before it is sharded."
-            yield inline["zero3_init_flag"].finding(
-                "zero3-after-loading", "warning", message, "Set zero3_init_flag: true."
-            )
+            yield inline["zero3_init_flag"].warning("zero3-after-loading", message, "Set zero3_init_flag: true.")
         if program and (late := program.loads_before_setup()):
             message = "The model is loaded before DeepSpeed is set up, so every rank holds all of it."
-            yield late.finding(
-                "zero3-after-loading",
-                "warning",
-                message,
-                "Create TrainingArguments or the Accelerator before from_pretrained.",
-            )
+            fix = "Create TrainingArguments or the Accelerator before from_pretrained."
+            yield late.warning("zero3-after-loading", message, fix)
     if config:
         yield from _batch_arithmetic(json, _replicas(json, launch, program, world))
         yield from _auto_values(json, program)
         yield from check_against_trainer(config, launch, program)
     if program and (clip := program.call("clip_grad_norm_")) and "gradient_clipping" not in own:
         message = "Under DeepSpeed this call clips nothing; only gradient_clipping in its config does."
-        yield clip.finding("clipping-ignored", "warning", message, "Set gradient_clipping in the DeepSpeed config.")
+        yield clip.warning("clipping-ignored", message, "Set gradient_clipping in the DeepSpeed config.")
 
 
 def check_precision(config: Config | None, launch: Launch | None, models: list[Config]) -> Iterator[Finding]:
@@ -162,7 +154,7 @@ def check_precision(config: Config | None, launch: Launch | None, models: list[C
         message = (
             f"This asks for bf16, and {where['fp16'].place} for fp16. The run stops, or one of them silently wins."
         )
-        yield where["bf16"].finding("precision-conflict", "error", message, "Choose one, and set it in one place.")
+        yield where["bf16"].error("precision-conflict", message, "Choose one, and set it in one place.")
     directives = launch.reservation.directives if launch else {}
     reserved = " ".join(text(directives, key) for key in ("gres", "gpus", "gpus_per_node", "constraint")).lower()
     old = next((card for card in sorted(_OLD_CARDS) if card in reserved), None)
@@ -170,11 +162,11 @@ def check_precision(config: Config | None, launch: Launch | None, models: list[C
         message = (
             f"The job asks for {old} cards, below compute capability 8.0. bf16 is refused there, or emulated slowly."
         )
-        yield where["bf16"].finding("bf16-on-old-card", "error", message, "Use fp16 with loss scaling, or newer cards.")
+        yield where["bf16"].error("bf16-on-old-card", message, "Use fp16 with loss scaling, or newer cards.")
     for model in models if "fp16" in where else ():
         if (kind := text(model.settings, "model_type")) in OVERFLOW_FP16:
             message = f"{kind} overflows fp16 in the forward pass, so the loss becomes NaN."
-            yield where["fp16"].finding("fp16-overflows", "error", message, "Use bf16, or fp32.")
+            yield where["fp16"].error("fp16-overflows", message, "Use bf16, or fp32.")
 
 
 def _model_classes(model: Config) -> list[str]:
@@ -200,23 +192,19 @@ def check_fsdp(launch: Launch, shape: Topology, models: list[Config]) -> Iterato
     wraps_by_size = 0 < (number(settings, "fsdp_min_num_params") or 10**8) < 10**10
     if policy == "NO_WRAP" or (policy == "SIZE_BASED_WRAP" and not wraps_by_size):
         message = "This policy wraps no block, so each rank gathers the whole model at once, and FSDP saves little."
-        yield settings["fsdp_auto_wrap_policy"].finding(
-            "wraps-nothing", "warning", message, "Use TRANSFORMER_BASED_WRAP."
-        )
+        yield settings["fsdp_auto_wrap_policy"].warning("wraps-nothing", message, "Use TRANSFORMER_BASED_WRAP.")
     if text(settings, "fsdp_state_dict_type").upper() in ("SHARDED_STATE_DICT", "LOCAL_STATE_DICT"):
         message = (
             "With a sharded state dict, Trainer.save_model() writes nothing, so the run ends with no loadable model."
         )
-        yield settings["fsdp_state_dict_type"].finding(
-            "fsdp-save-sharded", "warning", message, "Use FULL_STATE_DICT, at least for the final save."
-        )
+        fix = "Use FULL_STATE_DICT, at least for the final save."
+        yield settings["fsdp_state_dict_type"].warning("fsdp-save-sharded", message, fix)
     if not text(settings, key):
         return
     classes = [name for model in models for name in _model_classes(model)]
     if not classes:
-        yield settings[key].finding(
-            "not-worked-out", "note", "The wrap class was not checked against a model.", "Add the model's config.json."
-        )
+        message = "The wrap class was not checked against a model."
+        yield settings[key].note("not-worked-out", message, "Add the model's config.json.")
     for name in (name for name in re.findall(r"\w+", text(settings, key)) if classes and name not in classes):
         blocks = [each for each in classes if each.endswith(("DecoderLayer", "Block", "Layer"))]
         right = [each for each in blocks if each.endswith("DecoderLayer")] or difflib.get_close_matches(
@@ -227,6 +215,5 @@ def check_fsdp(launch: Launch, shape: Topology, models: list[Config]) -> Iterato
             f"It wraps {name}, and the model is a {model}, which has no such class. The run stops, "
             "or nothing is wrapped."
         )
-        yield settings[key].finding(
-            "wrong-wrap-class", "error", message, f"Remove the key, or name {right[0] if right else 'its block'}."
-        )
+        fix = f"Remove the key, or name {right[0] if right else 'its block'}."
+        yield settings[key].error("wrong-wrap-class", message, fix)

@@ -33,10 +33,10 @@ class Config:
 def _flatten(mapping: dict[str, Entry], prefix: str, file: str, into: Settings) -> Settings:
     for name, entry in mapping.items():
         if isinstance(entry.value, dict):
-            into[prefix + name] = Setting(bool(entry.value), file, entry.line)  # a section is on if it holds anything
+            into[prefix + name] = Setting(file, entry.line, bool(entry.value))  # a section is on if it holds anything
             _flatten(entry.value, f"{prefix}{name}.", file, into)
         else:
-            into[prefix + name] = Setting(entry.value, file, entry.line)
+            into[prefix + name] = Setting(file, entry.line, entry.value)
     return into
 
 

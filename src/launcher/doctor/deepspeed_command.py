@@ -31,7 +31,7 @@ def check_deepspeed_command(launch: Launch) -> Iterator[Finding]:
     counted, named = ([key for key in keys if _is_given(launch, key)] for keys in (_BY_COUNT, _BY_NAME))
     if counted and named:
         message = f"deepspeed takes --{counted[0]} or --{named[0]}, and stops with a ValueError on both."
-        yield launch.flags[counted[0]].finding("settings-conflict", "error", message, f"Remove --{counted[0]}.")
+        yield launch.flags[counted[0]].error("settings-conflict", message, f"Remove --{counted[0]}.")
     visible = launch.variables.get("CUDA_VISIBLE_DEVICES")
     if not (visible and chooses_its_own_gpus(launch)) or unknowns(visible.text) or "exclude" in named:
         return
@@ -39,9 +39,6 @@ def check_deepspeed_command(launch: Launch) -> Iterator[Finding]:
     first_ones = ",".join(map(str, range(int(count)))) if re.fullmatch(r"\d\d?", count) else ""
     used = text(launch.flags, "include").partition(":")[2] or first_ones
     if used and not unknowns(used) and not {*used.split(",")} <= {*visible.text.split(",")}:
-        yield Setting(visible.text, launch.at.file, visible.line).finding(
-            "visible-devices-ignored",
-            "warning",
-            f"With --{(named or counted)[0]}, deepspeed ignores CUDA_VISIBLE_DEVICES, and takes GPUs {used}.",
-            f"Choose them with --include localhost:{visible.text} alone.",
-        )
+        message = f"With --{(named or counted)[0]}, deepspeed ignores CUDA_VISIBLE_DEVICES, and takes GPUs {used}."
+        fix = f"Choose them with --include localhost:{visible.text} alone."
+        yield Setting(launch.at.file, visible.line, visible.text).warning("visible-devices-ignored", message, fix)

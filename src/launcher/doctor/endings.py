@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from launcher.doctor.finding import Finding, Severity
+from launcher.doctor.finding import Finding, Place
 from launcher.doctor.learning import LOSS, check_learning
 from launcher.failures.tracebacks import frames
 from launcher.redact import redact
@@ -50,35 +50,33 @@ def _seems_finished(tail: str, last_lines: str) -> bool:
 
 
 def check_ending(path: Path, tail: str, is_pasted: bool) -> Finding:
-    def found(name: str, severity: Severity, message: str, fix: str) -> Finding:
-        return Finding(name, severity, str(path), None, message, fix)
-
+    log = Place(str(path))
     lines = [line.strip() for line in tail.splitlines() if line.strip(" \t`")]
     if not lines:
         fix = "If the job has started, look in its other logs, and set PYTHONUNBUFFERED=1."
-        return found("ends-in-silence", "warning", "It is empty: the job has printed nothing here.", fix)
+        return log.warning("ends-in-silence", "It is empty: the job has printed nothing here.", fix)
     last, last_lines = redact(lines[-1])[-200:], "\n".join(lines[-3:])
     if learning := check_learning(path, tail):
         return learning
     if _seems_finished(tail, last_lines):
         fix = "If the job failed, look in its other logs."
-        return found("no-error-found", "note", "It ran to its end with no error.", fix)
+        return log.note("no-error-found", "It ran to its end with no error.", fix)
     if _INTERRUPTED.search(tail):
         stack = frames(tail.rpartition("KeyboardInterrupt")[0] or tail)
         where = f" It was in {stack[-1].function} ({stack[-1].place})." if stack else ""
-        return found("interrupted", "warning", f"It was stopped with Ctrl-C.{where}", "If it hung, start from there.")
+        return log.warning("interrupted", f"It was stopped with Ctrl-C.{where}", "If it hung, start from there.")
     if _FAILING.search(last_lines):
         message = f"It failed, and the log does not hold the cause. Its last line is: {last}"
-        return found("unknown-cause", "error", message, "Give the whole log, of every rank.")
+        return log.error("unknown-cause", message, "Give the whole log, of every rank.")
     if stack := frames(tail[-_LAST_PAGE:]):
         message = f"It has a traceback with no error at its end. The last frame is {stack[-1].place}."
-        return found("unknown-cause", "warning", message, "Give the whole traceback, with the line after it.")
+        return log.warning("unknown-cause", message, "Give the whole traceback, with the line after it.")
     if is_pasted:
         message = "No line in it has the form of an error, or of a run's end."
-        return found("not-worked-out", "note", message, "Add the log.")
+        return log.note("not-worked-out", message, "Add the log.")
     message = (
         "It does not reach a run's end, and no line has the form of an error: the job still runs, hangs, was killed, "
         f"or failed in other words. Its last line is: {last}"
     )
     fix = "If it hangs, `py-spy dump --pid PID` on each rank shows where. If it is gone, ask sacct and dmesg why."
-    return found("ends-in-silence", "warning", message, fix)
+    return log.warning("ends-in-silence", message, fix)

@@ -10,7 +10,7 @@ from pathlib import Path
 from launcher.decoding import open_text
 from launcher.doctor.backend_rules import check_deepspeed, check_fsdp, check_precision
 from launcher.doctor.configs import Config, is_launch_config, read_config
-from launcher.doctor.finding import Finding, Setting, Severity, is_on, text
+from launcher.doctor.finding import Finding, Place, Setting, Severity, is_on, text
 from launcher.doctor.jobs import Job, Launch, read_job
 from launcher.doctor.launch_rules import check_launch
 from launcher.doctor.log_lines import Scan
@@ -113,7 +113,7 @@ def _launches(files: Files) -> Iterator[Launch | Finding]:
             yield _not_given(reference)
     for config in files.of_kind("accelerate"):
         if not any(launch.accelerate is config for launch in launches):
-            at = Setting("accelerate", str(config.path), 1)
+            at = Setting(str(config.path), 1, "accelerate")
             launches.append(Launch("accelerate", at, {}, is_command=False, accelerate=config))
     for launch in launches:
         flags, program = launch.program_flags, files.program(launch)
@@ -134,7 +134,7 @@ def _mentions(program: Program, config: Config) -> bool:
 
 def _not_given(reference: Setting) -> Finding:
     message = f"{readable(str(reference.value))} is not among the files, so what depends on it was not checked."
-    return reference.finding("not-worked-out", "note", message, "Add it.")
+    return reference.note("not-worked-out", message, "Add it.")
 
 
 def _judge(files: Files, check_recipe: RecipeCheck) -> Iterator[Finding]:
@@ -173,14 +173,8 @@ def _judge(files: Files, check_recipe: RecipeCheck) -> Iterator[Finding]:
                 "None of the other files names this one, so unless the script does, "
                 "it is never read and its settings have no effect."
             )
-            yield Finding(
-                "config-never-read",
-                "warning",
-                str(config.path),
-                1,
-                message,
-                "Name it as deepspeed_config_file, or pass it with --deepspeed.",
-            )
+            fix = "Name it as deepspeed_config_file, or pass it with --deepspeed."
+            yield Place(str(config.path), 1).warning("config-never-read", message, fix)
     for program in (each for each in files.programs if not any(files.program(launch) is each for launch in launches)):
         yield from check_program(program, None, False)
     for program in files.programs:
@@ -190,14 +184,8 @@ def _judge(files: Files, check_recipe: RecipeCheck) -> Iterator[Finding]:
         is_whole = len(models) == 1 and models[0].path.name == "config.json"
         yield from check_recipe(config, devices, models[0].path.parent.absolute() if is_whole else None)
     for config in files.of_kind("other"):
-        yield Finding(
-            "not-worked-out",
-            "note",
-            str(config.path),
-            1,
-            "This is not a config of accelerate, DeepSpeed, Axolotl, LLaMA-Factory or a model.",
-            "Leave it out.",
-        )
+        message = "This is not a config of accelerate, DeepSpeed, Axolotl, LLaMA-Factory or a model."
+        yield Place(str(config.path), 1).note("not-worked-out", message, "Leave it out.")
 
 
 def _expand(paths: list[Path]) -> Iterator[Path]:
@@ -231,7 +219,7 @@ def _unreadable(path: Path, error: Exception) -> Finding:
     severity: Severity = "error" if _would_stop_a_launch(path, error) else "warning"
     message, fix = first_line(error), "Mend it; it was left out of the other checks."
     line = re.search(r", line (\d+):", message)
-    return Finding("unreadable", severity, str(path), int(line[1]) if line else 1, message, fix)
+    return Place(str(path), int(line[1]) if line else 1).finding("unreadable", severity, message, fix)
 
 
 def examine(paths: list[Path], check_recipe: RecipeCheck) -> list[Finding]:

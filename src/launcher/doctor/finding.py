@@ -19,15 +19,32 @@ class Finding:
 
 
 @dataclass(frozen=True)
-class Setting:
-    """A value from a file or a command line, with the place that a finding about it points to."""
+class Place:
+    """What a finding points to: a line, a whole file, or with neither, this machine."""
 
-    value: Any
-    file: str
-    line: int
+    file: str | None = None
+    line: int | None = None
 
     def finding(self, name: str, severity: Severity, message: str, fix: str) -> Finding:
         return Finding(name, severity, self.file, self.line, message, fix)
+
+    def error(self, name: str, message: str, fix: str) -> Finding:
+        return self.finding(name, "error", message, fix)
+
+    def warning(self, name: str, message: str, fix: str) -> Finding:
+        return self.finding(name, "warning", message, fix)
+
+    def note(self, name: str, message: str, fix: str = "") -> Finding:
+        return self.finding(name, "note", message, fix)
+
+
+@dataclass(frozen=True)
+class Setting(Place):
+    """A value from a file or a command line, and where it was set."""
+
+    file: str = ""
+    line: int = 1
+    value: Any = None
 
     @property
     def place(self) -> str:

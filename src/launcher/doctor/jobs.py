@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Literal
 
 from launcher.doctor.configs import Config
-from launcher.doctor.finding import Setting, Settings, number, text
+from launcher.doctor.finding import Place, Setting, Settings, number, text
 from launcher.doctor.options import OF_LAUNCHERS, OF_SLURM, all_options, leading_options
 from launcher.doctor.placeholders import is_placeholder, unknowns
 from launcher.doctor.shell import Command, Script, Word, read_script
@@ -83,7 +83,7 @@ def read_reservation(source: str, file: str) -> Reservation:
         if not line.startswith("#SBATCH"):
             commands_began |= bool(line.strip()) and not line.lstrip().startswith("#")
         elif commands_began:
-            reservation.ignored.append(Setting(line, file, line_number))
+            reservation.ignored.append(Setting(file, line_number, line))
         else:
             try:
                 words = shlex.split(line[7:], comments=True)
@@ -177,7 +177,7 @@ def _launch(command: Command, file: str, reservation: Reservation) -> Launch | N
         return None
     return Launch(
         tool,
-        Setting(tool, file, command.words[start - 1].line),
+        Setting(file, command.words[start - 1].line, tool),
         flags,
         program=rest[0].text if rest else "",
         program_flags=all_options(rest[1:], file),
@@ -197,6 +197,9 @@ class Job:
     reservation: Reservation
     script: Script
     launches: list[Launch]
+
+    def at(self, line: int) -> Place:
+        return Place(str(self.path), line)
 
 
 def read_job(path: Path, source: str) -> Job:

@@ -31,36 +31,33 @@ def _accelerate_counts(launch: Launch, shape: Topology) -> Iterator[Finding]:
     settings, total, nodes = launch.settings, number(launch.settings, "num_processes"), shape.nodes
     in_file = text(launch.accelerate.settings, "distributed_type").upper() if launch.accelerate else ""
     if total and nodes and nodes > 1 and total % nodes:
-        yield shape.count.finding(
-            "processes-not-divisible",
-            "error",
+        message = (
             f"num_processes is the total over all machines. {total} processes over {nodes} machines start "
-            f"{total // nodes} on each, without a warning.",
-            f"For {shape.cards or total} on each machine, set num_processes to {(shape.cards or total) * nodes}.",
+            f"{total // nodes} on each, without a warning."
         )
+        fix = f"For {shape.cards or total} on each machine, set num_processes to {(shape.cards or total) * nodes}."
+        yield shape.count.error("processes-not-divisible", message, fix)
     chosen = [flag for flag in _EXCLUSIVE if is_on(launch.flags, flag)]
     if len(chosen) > 1:
         message = f"accelerate takes only one of --{' and --'.join(chosen)}, and stops with a ValueError."
-        yield launch.flags[chosen[0]].finding("two-backends", "error", message, f"Remove --{chosen[0]}.")
+        yield launch.flags[chosen[0]].error("two-backends", message, f"Remove --{chosen[0]}.")
     elif is_on(launch.flags, "multi_gpu") and number(launch.flags, "num_processes") == 1:
         message = "--multi_gpu needs two or more processes, so accelerate stops with a ValueError."
-        yield launch.flags["multi_gpu"].finding("two-backends", "error", message, "Remove --multi_gpu.")
+        yield launch.flags["multi_gpu"].error("two-backends", message, "Remove --multi_gpu.")
     elif is_on(launch.flags, "multi_gpu") and in_file in ("DEEPSPEED", "FSDP"):
         name = "DeepSpeed" if in_file == "DEEPSPEED" else in_file
         message = f"--multi_gpu overrides the file's distributed_type, so {name} is switched off and plain DDP runs."
-        yield launch.flags["multi_gpu"].finding("multi-gpu-overrides-backend", "error", message, "Remove --multi_gpu.")
+        yield launch.flags["multi_gpu"].error("multi-gpu-overrides-backend", message, "Remove --multi_gpu.")
     elif total and total > 1 and shape.backend in ("NO", "MULTI_CPU") and "mpirun_hostfile" not in settings:
         message = f"With distributed_type {shape.backend}, accelerate starts one process, not {total}."
+        fix = "Set distributed_type to MULTI_GPU."
         # By itself, such a file may well be meant for one GPU.
         yield settings["distributed_type"].finding(
-            "one-process-only",
-            "error" if launch.is_command else "warning",
-            message,
-            "Set distributed_type to MULTI_GPU.",
+            "one-process-only", "error" if launch.is_command else "warning", message, fix
         )
     if shape.backend in ("DEEPSPEED", "FSDP") and chosen == ["cpu"]:
         message = f"--cpu starts a single plain process, so {shape.backend} is not used."
-        yield launch.flags["cpu"].finding("cpu-overrides-backend", "error", message, "Remove --cpu.")
+        yield launch.flags["cpu"].error("cpu-overrides-backend", message, "Remove --cpu.")
     for section, backend in (("deepspeed_config", "DEEPSPEED"), ("fsdp_config", "FSDP")):
         if is_on(settings, section) and backend not in (in_file, shape.backend):
             message = f"{section} has no effect, because distributed_type is {in_file or 'not set'}."
@@ -73,15 +70,15 @@ def _accelerate_flags(launch: Launch, shape: Topology) -> Iterator[Finding]:
     precision = text(launch.flags, "mixed_precision", "no")
     if precision not in _PRECISIONS and not unknowns(precision):
         message = f"--mixed_precision takes {', '.join(_PRECISIONS)}, so accelerate stops on {precision}."
-        yield launch.flags["mixed_precision"].finding("value-type", "error", message, "For fp32, write no.")
+        yield launch.flags["mixed_precision"].error("value-type", message, "For fp32, write no.")
     for backend, pattern in (("DEEPSPEED", r"zero\w+|deepspeed_\w+|offload_\w+"), ("FSDP", r"fsdp_\w+")):
         idle = [flag for flag in launch.flags if re.fullmatch(pattern, flag)]
         if idle and shape.backend != backend:
             message = f"--{idle[0]} has no effect, because nothing here turns {backend} on."
-            yield launch.flags[idle[0]].finding("section-ignored", "warning", message, f"Add --use_{backend.lower()}.")
+            yield launch.flags[idle[0]].warning("section-ignored", message, f"Add --use_{backend.lower()}.")
     for flag in launch.program_flags.keys() & _ONLY_ACCELERATES:
         message = f"--{flag} comes after the script's name, so it goes to the script and not to accelerate."
-        yield launch.program_flags[flag].finding("flag-after-script", "warning", message, "Move it before the script.")
+        yield launch.program_flags[flag].warning("flag-after-script", message, "Move it before the script.")
 
 
 def _against_the_cards(launch: Launch, shape: Topology) -> Iterator[Finding]:
@@ -93,33 +90,29 @@ def _against_the_cards(launch: Launch, shape: Topology) -> Iterator[Finding]:
                 f"This starts one process for {cards} GPUs. Unless it spawns others, all but one GPU idle, "
                 "or take turns."
             )
-            yield launch.at.finding(
-                "one-process-many-gpus", "warning", message, f"Start it with torchrun --nproc-per-node={cards}."
-            )
+            fix = f"Start it with torchrun --nproc-per-node={cards}."
+            yield launch.at.warning("one-process-many-gpus", message, fix)
         return
     if tasks and tasks > 1:
         message = (
             f"srun starts {tasks} launchers on each node, and each starts its own {per_node or 'set of'} "
             "processes on the same GPUs."
         )
-        yield launch.at.finding(
-            "launcher-per-gpu",
-            "error",
-            message,
-            "Use --ntasks-per-node=1: the launcher starts one process for each GPU.",
-        )
+        fix = "Use --ntasks-per-node=1: the launcher starts one process for each GPU."
+        yield launch.at.error("launcher-per-gpu", message, fix)
     reaches_other_nodes = launch.srun is not None or launch.started_remotely or uses_ssh(launch, shape)
     if reserved and reserved > 1 and not reaches_other_nodes:
         message = (
             f"{reserved} nodes are reserved, but without srun the launcher runs only on the first. "
             "It waits for the others, or leaves them idle."
         )
-        yield launch.at.finding("launcher-without-srun", "error", message, "Start it with srun --ntasks-per-node=1.")
+        yield launch.at.error("launcher-without-srun", message, "Start it with srun --ntasks-per-node=1.")
     elif reserved and shape.nodes and shape.nodes != reserved and not (launch.srun and "nodes" in launch.srun):
         outcome = "It waits for ever for the rest." if shape.nodes > reserved else "The nodes train apart, or collide."
         message = f"{reserved} nodes are reserved, and the launcher is told of {shape.nodes}. {outcome}"
-        yield (launch.first(("num_machines", "nnodes", "num_nodes")) or launch.at).finding(
-            "node-count-mismatch", "error", message, "Pass $SLURM_JOB_NUM_NODES."
+        fix = "Pass $SLURM_JOB_NUM_NODES."
+        yield (launch.first(("num_machines", "nnodes", "num_nodes")) or launch.at).error(
+            "node-count-mismatch", message, fix
         )
     if not cards or not per_node:
         return
@@ -134,7 +127,7 @@ def _against_the_cards(launch: Launch, shape: Topology) -> Iterator[Finding]:
             f"{per_node} processes start on each node, which offers {cards} GPUs. "
             "The extra ones fail with 'invalid device ordinal', or share a card."
         )
-        yield shape.count.finding("more-processes-than-gpus", "error", message, fix)
+        yield shape.count.error("more-processes-than-gpus", message, fix)
     elif per_node < cards and (tasks or 1) == 1:
         is_reserved = cards == launch.reservation.gpus_per_node
         message = (
@@ -148,15 +141,13 @@ def _values(launch: Launch) -> Iterator[Finding]:
     for key, setting in (launch.flags | launch.program_flags).items():
         if "date" in unknowns(str(setting.value), "task"):
             message = f"Each node works out --{key} from its own clock, so ranks may write to different folders."
-            yield setting.finding(
-                "timestamp-per-node", "warning", message, "Set it once in the batch shell, and export it."
-            )
+            yield setting.warning("timestamp-per-node", message, "Set it once in the batch shell, and export it.")
     if unresolved := [key for key in _COUNTS if key in launch.flags and unknowns(str(launch.flags[key].value))]:
         message = (
             f"--{unresolved[0]} is {readable(str(launch.flags[unresolved[0]].value))}, known only at run time, "
             "so the process count was not checked."
         )
-        yield launch.flags[unresolved[0]].finding("not-worked-out", "note", message, "Check it by hand.")
+        yield launch.flags[unresolved[0]].note("not-worked-out", message, "Check it by hand.")
 
 
 def _findings(launch: Launch, shape: Topology) -> Iterator[Finding]:
@@ -168,7 +159,7 @@ def _findings(launch: Launch, shape: Topology) -> Iterator[Finding]:
                 "With no --config_file, accelerate reads the user's default_config.yaml, "
                 "which may be left from another job."
             )
-            yield launch.at.finding("default-config", "note", message, "Pass --config_file.")
+            yield launch.at.note("default-config", message, "Pass --config_file.")
     if launch.tool == "deepspeed":
         yield from check_deepspeed_command(launch)
     yield from _against_the_cards(launch, shape)
@@ -189,7 +180,7 @@ def _as_far_as_known(launch: Launch, finding: Finding) -> Finding | None:
 def check_launch(launch: Launch, shape: Topology) -> Iterator[Finding]:
     if launch.has_unread_options:
         message = f"{readable(launch.program)} may hold more options, so what depends on them was not checked."
-        yield launch.at.finding("not-worked-out", "note", message, "Write them out, or check them by hand.")
+        yield launch.at.note("not-worked-out", message, "Write them out, or check them by hand.")
     for finding in _findings(launch, shape):
         may_be_meant = finding.id in _USES_A_PART and not launch.is_alone
         weighed = replace(finding, severity="warning") if may_be_meant else finding

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from launcher.doctor.finding import Finding, Severity
+from launcher.doctor.finding import Finding, Place
 
 _NUMBER = r"""['"]?\s*[:= ]\s*['"]?((?:nan|inf)\b|-?\d+(?:\.\d+)?(?:e[-+]?\d+)?)"""
 LOSS = re.compile(rf"(?<![\w/])loss{_NUMBER}(?![\d.]* [*/+] )", re.IGNORECASE)  # and not a line of source
@@ -23,26 +23,24 @@ def _end_in(values: list[str], kinds: tuple[str, ...], count: int) -> bool:
 
 
 def check_learning(path: Path, tail: str) -> Finding | None:
-    def found(name: str, severity: Severity, message: str, fix: str) -> Finding:
-        return Finding(name, severity, str(path), None, message, fix)
-
+    log = Place(str(path))
     scales, losses, norms = _LOSS_SCALE.findall(tail), LOSS.findall(tail), _NORM.findall(tail)
     has_recovered = len(LOSS.findall(tail.rpartition("Skipping step")[2])) >= _STEPS_RECOVERED
     if scales and float(scales[-1]) <= _HOPELESS_SCALE and not has_recovered:
         message = f"Step after step overflowed fp16 and was skipped, down to a loss scale of {scales[-1]}."
-        return found("every-step-skipped", "error", f"{message} Those steps learnt nothing.", _AGAINST_OVERFLOW)
+        return log.error("every-step-skipped", f"{message} Those steps learnt nothing.", _AGAINST_OVERFLOW)
     if _end_in(losses, _NOT_FINITE, _STEPS_JUDGED):
-        return found("not-finite", "error", "The loss has become NaN, and stays so.", _AGAINST_NAN)
+        return log.error("not-finite", "The loss has become NaN, and stays so.", _AGAINST_NAN)
     if _end_in(losses, _NOT_FINITE, 1) or _end_in(_EVAL_LOSS.findall(tail), _NOT_FINITE, 1):
-        return found("not-finite", "warning", "The last loss of training or evaluation is NaN.", _AGAINST_NAN)
+        return log.warning("not-finite", "The last loss of training or evaluation is NaN.", _AGAINST_NAN)
     hides_a_nan = _end_in(losses, _ZERO, 1) and _end_in(norms, _NOT_FINITE, 1)  # the Trainer logs a NaN loss as 0
     if hides_a_nan or _end_in(norms, _NOT_FINITE, _NAN_NORMS_JUDGED):
-        return found("not-finite", "warning", "The gradients are NaN.", _AGAINST_NAN)
+        return log.warning("not-finite", "The gradients are NaN.", _AGAINST_NAN)
     # Objectives with rewards start at 0, where the model is still its reference.
     if _end_in(losses, _ZERO, _STEPS_JUDGED) and "reward" not in tail:
         message = "The loss is exactly 0, which is how the Trainer logs NaN, and batches with every label masked."
-        return found("loss-is-zero", "warning", message, _AGAINST_NAN)
+        return log.warning("loss-is-zero", message, _AGAINST_NAN)
     if _end_in(norms, _ZERO, _STEPS_JUDGED):
         fix = "Check what is frozen, and pass use_reentrant=False to checkpointing. With rewards, check that they vary."
-        return found("no-gradient", "warning", "The gradient is exactly 0, step after step.", fix)
+        return log.warning("no-gradient", "The gradient is exactly 0, step after step.", fix)
     return None

@@ -13,7 +13,7 @@ from functools import cached_property
 from pathlib import Path
 
 from launcher.doctor.endings import check_ending, has_finished
-from launcher.doctor.finding import Finding
+from launcher.doctor.finding import Finding, Place
 from launcher.doctor.learning import LOSS, check_learning
 from launcher.doctor.log_lines import ERROR, MOST_READ, Hit, Scan, tail
 from launcher.errors import first_line
@@ -209,11 +209,11 @@ def _finding(reading: Reading, hit: Hit) -> Finding:
     cause, file = hit.cause, str(reading.path)
     if cause is None:
         message = f"No known cause was found; this is the first error.{_users_line(hit)} {_quotation(hit)}"
-        return Finding("unknown-cause", "error", file, hit.line, message, _where_to_start(hit))
+        return Place(file, hit.line).error("unknown-cause", message, _where_to_start(hit))
     has_echoes = cause.role in (Role.CAUSE, Role.SYMPTOM) and _AFTERMATH.search(reading.tail)
     echoes = " The SIGTERMs or lost connections after it are consequences." if has_echoes else ""
     message = redact(f"{cause.meaning}{_users_line(hit)}{echoes}")
-    return Finding(cause.id, "error", file, hit.line, f"{message} {_quotation(hit)}", cause.fix)
+    return Place(file, hit.line).error(cause.id, f"{message} {_quotation(hit)}", cause.fix)
 
 
 def _remarks(reading: Reading) -> Iterator[Finding]:
@@ -228,7 +228,7 @@ def _left_unread(reading: Reading) -> Iterator[Finding]:
     if reading.thinned_from:
         message = f"It has over {MOST_READ:,} different lines of errors, so from here only its end was read."
         fix = "If the failure lies between, give that part alone."
-        yield Finding("not-worked-out", "note", str(reading.path), reading.thinned_from, message, fix)
+        yield Place(str(reading.path), reading.thinned_from).note("not-worked-out", message, fix)
 
 
 def _later_failure(reading: Reading) -> Iterator[Finding]:
@@ -266,7 +266,7 @@ def check_logs(paths: list[Path], pasted: Collection[Path] = ()) -> Iterator[Fin
             readings.append(_read(path))
         except (OSError, EOFError, zlib.error) as error:
             message = f"This log cannot be read: {first_line(error)}"
-            yield Finding("unreadable", "error", str(path), None, message, "Check that it is whole.")
+            yield Place(str(path)).error("unreadable", message, "Check that it is whole.")
     one_has_finished = any(each.has_finished for each in readings)
     for reading in readings:
         yield from _remarks(reading)

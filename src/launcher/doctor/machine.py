@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
 
-from launcher.doctor.finding import Finding, Severity
+from launcher.doctor.finding import Finding, Place
 from launcher.errors import Refusal, first_line
 from launcher.hardware import host
 from launcher.hardware.cards import Card
@@ -26,10 +26,7 @@ _HUB = (
     "from huggingface_hub import get_hf_file_metadata as get, hf_hub_url as url; "
     "get(url('HuggingFaceTB/SmolLM2-135M', 'config.json'), timeout=10)"
 )
-
-
-def _found(name: str, severity: Severity, message: str, fix: str = "") -> Finding:
-    return Finding(name, severity, None, None, message, fix)
+_HERE = Place()
 
 
 def _python(code: str) -> tuple[bool, str]:
@@ -45,21 +42,16 @@ def _python(code: str) -> tuple[bool, str]:
 def _cards_and_torch(cards: list[Card]) -> Iterator[Finding]:
     for card in cards:
         major, minor = card.capability
-        yield _found(
-            "card",
-            "note",
+        message = (
             f"GPU {card.index}: {card.name}, {size(card.free_bytes)} free, "
-            f"compute capability {major}.{minor}{' (no bf16)' if major < 8 else ''}.",
+            f"compute capability {major}.{minor}{' (no bf16)' if major < 8 else ''}."
         )
+        yield _HERE.note("card", message)
     if not cards:
-        yield _found("card", "note", "No NVIDIA GPU is visible, so runs here use the CPU.")
+        yield _HERE.note("card", "No NVIDIA GPU is visible, so runs here use the CPU.")
     if len({card.name for card in cards}) > 1 and os.environ.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID":
-        yield _found(
-            "card-order",
-            "warning",
-            "The cards differ, so CUDA may number them unlike nvidia-smi. launch is not affected.",
-            "For other tools, export CUDA_DEVICE_ORDER=PCI_BUS_ID.",
-        )
+        message = "The cards differ, so CUDA may number them unlike nvidia-smi. launch is not affected."
+        yield _HERE.warning("card-order", message, "For other tools, export CUDA_DEVICE_ORDER=PCI_BUS_ID.")
     works, said = _python(
         "import torch; print(torch.__version__, torch.version.cuda, "
         "torch.cuda.is_available() and bool(torch.ones(1).cuda().sum()))"
@@ -68,23 +60,13 @@ def _cards_and_torch(cards: list[Card]) -> Iterator[Finding]:
     build = suitable_build([card.capability for card in cards], cards[0].driver_cuda if cards else None)
     fix = f"pip install {build.pip_arguments}" if build else "No build suits these cards under this driver. Update it."
     if not works:
-        yield _found("torch", "error", f"torch does not work: {said}", fix)
+        yield _HERE.error("torch", f"torch does not work: {said}", fix)
     elif cards and cuda == "None":
-        yield _found(
-            "torch",
-            "error",
-            f"torch {version} was built without CUDA, so the GPUs cannot be used.",
-            fix,
-        )
+        yield _HERE.error("torch", f"torch {version} was built without CUDA, so the GPUs cannot be used.", fix)
     elif cards and usable != "True":
-        yield _found(
-            "torch",
-            "error",
-            f"torch {version} needs CUDA {cuda}, and cannot use this driver.",
-            fix,
-        )
+        yield _HERE.error("torch", f"torch {version} needs CUDA {cuda}, and cannot use this driver.", fix)
     else:
-        yield _found("torch", "note", f"torch {version} works" + (f", with CUDA {cuda}." if cards else "."))
+        yield _HERE.note("torch", f"torch {version} works" + (f", with CUDA {cuda}." if cards else "."))
 
 
 def _libraries() -> Iterator[Finding]:
@@ -94,99 +76,64 @@ def _libraries() -> Iterator[Finding]:
     ):
         works, said = _python(code)
         if works:
-            yield _found(name, "note", f"{name} {metadata.version(name)} works.")
+            yield _HERE.note(name, f"{name} {metadata.version(name)} works.")
         else:
-            yield _found(
-                name,
-                "error",
-                f"{name}, which {needed_for} need, fails: {said}",
-                f"Reinstall {name}; DeepSpeed may need CUDA_HOME set.",
-            )
+            message = f"{name}, which {needed_for} need, fails: {said}"
+            yield _HERE.error(name, message, f"Reinstall {name}; DeepSpeed may need CUDA_HOME set.")
     if missing := [
         tool
         for tool in ("c++", "ninja")
         if not (shutil.which(tool) or shutil.which(tool, path=Path(sys.executable).parent))
     ]:
-        yield _found(
-            "compiler",
-            "note",
-            f"There is no {' or '.join(missing)}, so DeepSpeed cannot build its own kernels. launch uses none of them.",
-            "Install them for other tools, or for speed.compile.",
+        message = (
+            f"There is no {' or '.join(missing)}, so DeepSpeed cannot build its own kernels. launch uses none of them."
         )
+        yield _HERE.note("compiler", message, "Install them for other tools, or for speed.compile.")
     else:
-        yield _found("compiler", "note", "DeepSpeed can build its CPU kernels.")
+        yield _HERE.note("compiler", "DeepSpeed can build its CPU kernels.")
 
 
 def _room(cards: list[Card]) -> Iterator[Finding]:
     shared, ram, disk = host.free_shared_memory(), host.free_ram(), host.free_disk(Path.cwd())
     small = shared < host.AMPLE_SHARED_BYTES
-    yield _found(
-        "shared-memory",
-        "warning" if small else "note",
-        f"/dev/shm has {size(shared)} free" + (", too little for NCCL." if small else "."),
-        (host.SHARED_MEMORY_FIX if small else ""),
-    )
+    message = f"/dev/shm has {size(shared)} free" + (", too little for NCCL." if small else ".")
+    fix = host.SHARED_MEMORY_FIX if small else ""
+    yield _HERE.finding("shared-memory", "warning" if small else "note", message, fix)
     small = ram < 2 * GIB * (len(cards) + 1)
-    yield _found(
-        "host-memory",
-        "warning" if small else "note",
-        f"{size(ram)} of RAM and {host.usable_cores()} cores are free to use.",
-        ("Allow 2 GiB for each GPU, and 2 more." if small else ""),
-    )
+    message = f"{size(ram)} of RAM and {host.usable_cores()} cores are free to use."
+    fix = "Allow 2 GiB for each GPU, and 2 more." if small else ""
+    yield _HERE.finding("host-memory", "warning" if small else "note", message, fix)
     small = disk < 20 * GIB
-    yield _found(
-        "disk",
-        "warning" if small else "note",
-        f"The disk of this folder has {size(disk)} free.",
-        ("Point hardware.runs_dir and HF_HOME at a larger one." if small else ""),
-    )
+    message = f"The disk of this folder has {size(disk)} free."
+    fix = "Point hardware.runs_dir and HF_HOME at a larger one." if small else ""
+    yield _HERE.finding("disk", "warning" if small else "note", message, fix)
 
 
 def _hub() -> Finding:
     if os.environ.get("HF_HUB_OFFLINE", "0").lower() in ("1", "true", "yes", "on"):
-        return _found("hub", "note", "HF_HUB_OFFLINE is set, so only cached models and data are used.")
+        return _HERE.note("hub", "HF_HUB_OFFLINE is set, so only cached models and data are used.")
     works, said = _python(_HUB)
     if works:
         from huggingface_hub import get_token
 
-        return _found(
-            "hub",
-            "note",
-            "The hub answers"
-            + (", and a token is set." if get_token() else ". No token is set, which gated models need."),
-        )
-    return _found(
-        "hub",
-        "warning",
-        f"The hub does not answer: {said}",
-        "Run `launch prepare` on a machine that is online and shares this cache.",
-    )
+        token = "A token is set." if get_token() else "No token is set, which gated models need."
+        return _HERE.note("hub", f"The hub answers. {token}")
+    message = f"The hub does not answer: {said}"
+    return _HERE.warning("hub", message, "Run `launch prepare` on a machine that is online and shares this cache.")
 
 
 def _environment() -> Iterator[Finding]:
     if stale := sorted(name for name in os.environ if LAUNCHER_VARIABLES.fullmatch(name)):
-        yield _found(
-            "stale-environment",
-            "warning",
-            f"{', '.join(stale)} would leak into other launchers. launch drops them.",
-            f"unset {' '.join(stale)}",
-        )
+        message = f"{', '.join(stale)} would leak into other launchers. launch drops them."
+        yield _HERE.warning("stale-environment", message, f"unset {' '.join(stale)}")
     for name in ("NCCL_IB_DISABLE", "NCCL_P2P_DISABLE"):
         if os.environ.get(name) == "1":
-            yield _found(
-                "fast-network-off",
-                "warning",
-                f"{name}=1 makes GPUs talk over a slower path.",
-                f"unset {name}, unless that hardware is broken.",
-            )
+            message = f"{name}=1 makes GPUs talk over a slower path."
+            yield _HERE.warning("fast-network-off", message, f"unset {name}, unless that hardware is broken.")
     default = Path(os.environ.get("HF_HOME", "~/.cache/huggingface")).expanduser() / "accelerate/default_config.yaml"
     if default.is_file():
-        yield _found(
-            "default-config",
-            "warning",
-            f"{default} applies to every `accelerate launch` without --config_file.",
-            f"Check it with `launch doctor {default}`, or remove it.",
-        )
+        message = f"{default} applies to every `accelerate launch` without --config_file."
+        yield _HERE.warning("default-config", message, f"Check it with `launch doctor {default}`, or remove it.")
 
 
 def check_machine() -> Iterator[Finding]:
@@ -194,7 +141,7 @@ def check_machine() -> Iterator[Finding]:
     try:
         cards = visible_cards()
     except Refusal as refusal:
-        yield _found("driver", "error", first_line(refusal), " ".join(refusal.details))
+        yield _HERE.error("driver", first_line(refusal), " ".join(refusal.details))
     yield from _cards_and_torch(cards)
     yield from _libraries()
     yield from _room(cards)

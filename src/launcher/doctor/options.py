@@ -40,7 +40,7 @@ def _run_of_options(words: list[Word], at: int, file: str, short: Mapping[str, s
         if not equals and name not in SWITCHES and at + 1 < len(words) and not words[at + 1].text.startswith("--"):
             at += 1
             value = words[at].text
-        options[name], at = Setting(value or "true", file, word.line), at + 1
+        options[name], at = Setting(file, word.line, value or "true"), at + 1
     return options, at
 
 
@@ -58,6 +58,6 @@ def all_options(words: list[Word], file: str) -> Settings:
         found, at = _run_of_options(words, at, file, {})
         options |= found
         if at < len(words) and unknowns(words[at].text):
-            options["**"] = Setting(None, file, words[at].line)
+            options["**"] = Setting(file, words[at].line, None)
         at += 1
     return options

@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from launcher.doctor.finding import Finding, Setting, Severity
+from launcher.doctor.finding import Finding, Place, Setting, Severity
 from launcher.doctor.topology import Topology
 from launcher.errors import Refusal
 
@@ -30,7 +30,7 @@ class Program:
     """Whether it was read one statement at a time, having lost its indentation."""
 
     def _at(self, node: ast.expr | ast.keyword, value: str) -> Setting:
-        return Setting(value, str(self.path), node.lineno)
+        return Setting(str(self.path), node.lineno, value)
 
     def call(self, *endings: str, within: ast.AST | None = None) -> Setting | None:
         """The first call of a function whose dotted name ends so."""
@@ -102,20 +102,12 @@ def _placement(program: Program, shape: Topology | None, is_quantized: Setting |
             f"{'With' if shape else 'If it is started with'} several processes, every rank loads its model {where}: "
             "out of memory, or tensors on different devices."
         )
-        yield found.finding(
-            "device-map-under-ddp",
-            "error" if shape else "warning",
-            message,
-            "Use device_map={'': local_rank}, or none under FSDP and ZeRO-3.",
-        )
+        fix = "Use device_map={'': local_rank}, or none under FSDP and ZeRO-3."
+        yield found.finding("device-map-under-ddp", "error" if shape else "warning", message, fix)
     if shape and shape.backend == "FSDP" and is_quantized and not program.argument("bnb_4bit_quant_storage", ".*"):
         message = "Quantised weights are stored as integers, which FSDP refuses or leaves unsharded."
-        yield is_quantized.finding(
-            "integer-weights-under-fsdp",
-            "error",
-            message,
-            "Use 4 bits with bnb_4bit_quant_storage set to the compute dtype.",
-        )
+        fix = "Use 4 bits with bnb_4bit_quant_storage set to the compute dtype."
+        yield is_quantized.error("integer-weights-under-fsdp", message, fix)
     unused = program.argument("(ddp_)?find_unused_parameters", "True")
     if unused and "checkpoint" in program.source and not program.argument("use_reentrant", "False"):
         certain = program.argument("use_reentrant", "True")
@@ -123,12 +115,8 @@ def _placement(program: Program, shape: Topology | None, is_quantized: Setting |
             "With reentrant checkpointing (the default before transformers 5), "
             "this fails with 'Expected to mark a variable ready only once'."
         )
-        yield unused.finding(
-            "reentrant-with-unused",
-            "error" if certain else "warning",
-            message,
-            "Pass use_reentrant=False, or do not look for unused parameters.",
-        )
+        fix = "Pass use_reentrant=False, or do not look for unused parameters."
+        yield unused.finding("reentrant-with-unused", "error" if certain else "warning", message, fix)
     yield from _collectives_on_one_rank(program, shape)
 
 
@@ -152,23 +140,21 @@ def check_program(program: Program, shape: Topology | None, scales_loss: bool) -
     has_adapters = re.search("peft|LoraConfig|add_adapter", program.source)
     if program.is_flattened:
         message = "This is not valid Python as it stands, so it was read one statement at a time."
-        yield Finding("not-worked-out", "note", str(program.path), 1, message, "Give it with its indentation.")
+        yield Place(str(program.path), 1).note("not-worked-out", message, "Give it with its indentation.")
     yield from _placement(program, shape, is_quantized)
     if is_quantized and not has_adapters and program.call(".train", ".backward"):
         message = "The quantised weights are frozen, and no adapter is added, so the model cannot be trained."
-        yield is_quantized.finding(
-            "quantized-without-adapters", "error", message, "Add LoRA with peft's get_peft_model."
-        )
+        yield is_quantized.error("quantized-without-adapters", message, "Add LoRA with peft's get_peft_model.")
     has_scaler = scales_loss or program.argument("fp16", "True") or program.call("GradScaler")
     keeps_fp32_copies = shape is not None and shape.backend == "DEEPSPEED"
     half = program.argument("(torch_)?dtype", r"torch\.(float16|half)|'float16'", of="from_pretrained")
     if half and has_scaler and not (has_adapters or keeps_fp32_copies):
         message = "Trainable weights in fp16 under a loss scaler fail with 'Attempting to unscale FP16 gradients'."
-        yield half.finding("fp16-trainable-weights", "error", message, "Load them in fp32, and let autocast use fp16.")
+        yield half.error("fp16-trainable-weights", message, "Load them in fp32, and let autocast use fp16.")
     collator = program.call("DataCollatorForLanguageModeling")
     if collator and re.search(r"pad_token(_id)?\s*=\s*[\w.]*eos_token", program.source):
         message = (
             "This collator hides padding from the loss, and padding is the EOS token here, "
             "so the model never learns to stop."
         )
-        yield collator.finding("eos-never-trained", "warning", message, "Use another token for padding.")
+        yield collator.warning("eos-never-trained", message, "Use another token for padding.")

@@ -32,16 +32,12 @@ def _pdsh(launch: Launch) -> Finding:
         how = f"DeepSpeed's {chosen} launcher is used" if chosen else by_default
         fix = "Set deepspeed_multinode_launcher: standard."
     if launch.srun is not None:
-        return where.finding(
-            "pdsh-under-srun",
-            "error",
-            f"{how}, which logs in to every node, although srun already starts one launcher on each.",
-            fix,
-        )
+        message = f"{how}, which logs in to every node, although srun already starts one launcher on each."
+        return where.error("pdsh-under-srun", message, fix)
     if launch.tool == "deepspeed":
-        return where.finding("pdsh-launcher", "note", f"{how}, which needs ssh to every node.", fix)
+        return where.note("pdsh-launcher", f"{how}, which needs ssh to every node.", fix)
     message = f"{how}. It needs ssh to every node, and the environment, tokens included, is copied to .deepspeed_env."
-    return where.finding("pdsh-launcher", "warning", message, fix)
+    return where.warning("pdsh-launcher", message, fix)
 
 
 def _node_rank(launch: Launch) -> Iterator[Finding]:
@@ -59,7 +55,7 @@ def _node_rank(launch: Launch) -> Iterator[Finding]:
         message = (
             f"srun gives every node the same node rank, {rank.value if rank else 0}, so the static rendezvous hangs."
         )
-        yield (rank or launch.at).finding("same-rank-on-every-node", "error", message, fix)
+        yield (rank or launch.at).error("same-rank-on-every-node", message, fix)
 
 
 def _head(launch: Launch) -> Iterator[Finding]:
@@ -69,7 +65,7 @@ def _head(launch: Launch) -> Iterator[Finding]:
     may_be_in_default_config = launch.tool == "accelerate" and not (launch.accelerate or launch.reservation.directives)
     if head is None and may_be_in_default_config:
         message = "No head address is set, so the nodes cannot find each other unless the default config gives one."
-        yield launch.at.finding("no-head-address", "warning", message, fix)
+        yield launch.at.warning("no-head-address", message, fix)
     elif head is None:
         message = "No head address is set, so the nodes cannot find each other" + (
             "." if launch.is_command else " unless the command line gives one."
@@ -77,7 +73,7 @@ def _head(launch: Launch) -> Iterator[Finding]:
         yield launch.at.finding("no-head-address", "error" if launch.is_command else "note", message, fix)
     elif re.match(r"localhost|127\.|0\.0\.0\.0", str(head.value)) or unknowns(str(head.value), "task"):
         message = f"The head address is {readable(str(head.value))}, which on each node means that node itself."
-        yield head.finding("head-address-is-local", "error", message, fix)
+        yield head.error("head-address-is-local", message, fix)
 
 
 def _ports(launch: Launch) -> Iterator[Finding]:
@@ -87,20 +83,14 @@ def _ports(launch: Launch) -> Iterator[Finding]:
             "$UID serves as the port. It may be below 1024 or above 65535, "
             "and two of this user's jobs on one node collide."
         )
-        yield port.finding(
-            "port-from-uid", "warning", message, "Derive it from the job: $((20000 + SLURM_JOB_ID % 10000))."
-        )
+        yield port.warning("port-from-uid", message, "Derive it from the job: $((20000 + SLURM_JOB_ID % 10000)).")
     elif port and re.search(r"(^|:)\$SLURM_JOB_?ID$", readable(str(port.value))):
         message = "The job id serves as the port, and will pass 65535."
-        yield port.finding("port-out-of-range", "warning", message, "Use $((20000 + SLURM_JOB_ID % 10000)).")
+        yield port.warning("port-out-of-range", message, "Use $((20000 + SLURM_JOB_ID % 10000)).")
     for key in _PORT[:2]:
         if (value := number(launch.settings, key)) and not 0 < value < 2**16:
-            yield launch.settings[key].finding(
-                "port-out-of-range",
-                "warning",
-                f"{value} is not a port. Older torch wraps it around, and newer stops.",
-                "Use one from 1024 to 65535.",
-            )
+            message = f"{value} is not a port. Older torch wraps it around, and newer stops."
+            yield launch.settings[key].warning("port-out-of-range", message, "Use one from 1024 to 65535.")
 
 
 def check_rendezvous(launch: Launch, shape: Topology) -> Iterator[Finding]:
@@ -117,4 +107,4 @@ def check_rendezvous(launch: Launch, shape: Topology) -> Iterator[Finding]:
         yield from _node_rank(launch)
         if "kill_on_bad_exit" not in launch.srun:
             message = "If one node fails, the others keep the job, and its GPUs, until a timeout."
-            yield launch.at.finding("job-lingers", "note", message, "Add --kill-on-bad-exit=1 to srun.")
+            yield launch.at.note("job-lingers", message, "Add --kill-on-bad-exit=1 to srun.")

@@ -27,37 +27,30 @@ def _typography(job: Job) -> Iterator[Finding]:
                 f"Curly quotes or dashes ({' '.join(odd)}) are plain letters to the shell: "
                 "they group no words and start no option."
             )
-            yield Finding(
-                "typographic-characters", "error", str(job.path), line_number, message, 'Retype them as " and --.'
-            )
+            yield job.at(line_number).error("typographic-characters", message, 'Retype them as " and --.')
         if re.search(r"\\[ \t]+$", code) and code == line:
             message = "A space follows the backslash, so the command ends here and the next line runs on its own."
-            yield Finding("broken-continuation", "error", str(job.path), line_number, message, "Remove the space.")
+            yield job.at(line_number).error("broken-continuation", message, "Remove the space.")
 
 
 def _directives(job: Job) -> Iterator[Finding]:
     directives = job.reservation.directives
     # One in a here-document or a string is of another job, which this one writes.
     for setting in (each for each in job.reservation.ignored if each.line in job.script.comment_lines):
-        yield setting.finding(
-            "directive-ignored",
-            "error",
-            "sbatch stops reading directives at the first command, so this one has no effect.",
-            "Move it up.",
-        )
+        message = "sbatch stops reading directives at the first command, so this one has no effect."
+        yield setting.error("directive-ignored", message, "Move it up.")
     for name, setting in directives.items():
         folder = Path(text(directives, name)).parent
         if "$" in str(setting.value):
             message = f"#SBATCH expands no variables, so --{name.replace('_', '-')} is literally {setting.value}."
-            yield setting.finding(
-                "variable-in-directive", "error", message, "Write the value out, use %j or %x, or pass it to sbatch."
-            )
+            fix = "Write the value out, use %j or %x, or pass it to sbatch."
+            yield setting.error("variable-in-directive", message, fix)
         elif name in ("output", "error") and "%" not in str(folder) and not _exists(job.path.parent / folder):
             message = (
                 f"If the folder {folder} does not exist where the job is submitted, Slurm before 23.02 "
                 "ends it with no log. It does not exist here."
             )
-            yield setting.finding("log-folder-missing", "warning", message, "Create it before sbatch.")
+            yield setting.warning("log-folder-missing", message, "Create it before sbatch.")
 
 
 def _exists(folder: Path) -> bool:
@@ -81,15 +74,14 @@ def _empty_variable(job: Job, name: str, key: str, use: Setting, has_a_caller: b
             f"${name} is probably empty here. Line {value.line} sets it, but too late, only for one command's "
             "environment, or without exporting it to the shell that `bash -c` starts."
         )
-        return use.finding("variable-never-set", "warning", message, f"Export {name} on a line of its own, further up.")
+        return use.warning("variable-never-set", message, f"Export {name} on a line of its own, further up.")
     may_be_set = has_a_caller or job.script.sources_files or _is_named(name, job)
     message = (
         f"${name} is never set in this script. Unless it comes from outside, --{key} gets no value, "
         "or takes the next word."
     )
-    return use.finding(
-        "variable-never-set", "note" if may_be_set else "error", message, f"Set {name} before this line."
-    )
+    fix = f"Set {name} before this line."
+    return use.finding("variable-never-set", "note" if may_be_set else "error", message, fix)
 
 
 def _lost_options(job: Job) -> Iterator[Finding]:
@@ -110,7 +102,7 @@ def _lost_options(job: Job) -> Iterator[Finding]:
             )
             fix = "End each line above with a backslash, and move comments out of the command."
             line = min(places, key=lambda each: abs(each - word.line))
-            yield Finding("broken-continuation", "error", str(job.path), line, message, fix)
+            yield job.at(line).error("broken-continuation", message, fix)
             return
 
 
@@ -121,34 +113,27 @@ def _unexported_devices(job: Job) -> Iterator[Finding]:
     is_used = re.search(rf"\$\{{?#?{name}", job.source) or any(name in each.variables for each in job.script.commands)
     if word and job.launches and not (is_used or job.reservation.directives):
         message = f"{name} is not exported, so unless the caller has exported it, the job sees every GPU."
-        yield Finding(
-            "visible-devices-ignored", "warning", str(job.path), word.line, message, "Put `export` before it."
-        )
+        yield job.at(word.line).warning("visible-devices-ignored", message, "Put `export` before it.")
 
 
 def _variables(job: Job) -> Iterator[Finding]:
     file, is_batch = str(job.path), bool(job.reservation.directives)
     tools = {each.tool for each in job.launches}
     for name, word in job.script.assignments:
-        setting = Setting(word.text, file, word.line)
+        setting = Setting(file, word.line, word.text)
         if name in _SLOW_NETWORK and word.text == "1":
-            yield setting.finding(
-                "fast-network-off",
-                "warning",
-                _SLOW_NETWORK[name],
-                f"Remove {name}, unless that hardware is known to be broken.",
-            )
+            message = _SLOW_NETWORK[name]
+            fix = f"Remove {name}, unless that hardware is known to be broken."
+            yield setting.warning("fast-network-off", message, fix)
         elif name in ("RANK", "LOCAL_RANK") and unknowns(word.text, "batch") and "python" in tools:
             message = f"{name} is set once, in the batch shell, so every task gets 0."
-            yield setting.finding(
-                "node-rank-expanded-early", "error", message, "Set it inside the command that srun runs."
-            )
+            yield setting.error("node-rank-expanded-early", message, "Set it inside the command that srun runs.")
         elif _STALE.fullmatch(name) and tools - {"python"}:
             message = (
                 f"{name} is the launcher's to set. This value is overridden, "
                 "or leaks into a run that did not ask for it."
             )
-            yield setting.finding("stale-environment", "warning", message, "Remove it.")
+            yield setting.warning("stale-environment", message, "Remove it.")
     for launch in job.launches:
         # Upper-case names usually come from the caller, who may set others too.
         unset = [name for each in launch.flags.values() for name in unknowns(str(each.value), "unset")]
@@ -159,9 +144,7 @@ def _variables(job: Job) -> Iterator[Finding]:
             lacks_the_directive = is_batch and "gpus_per_node" not in job.reservation.directives
             if lacks_the_directive and "SLURM_GPUS_PER_NODE" in unknowns(str(setting.value)):
                 message = "Slurm sets $SLURM_GPUS_PER_NODE only for --gpus-per-node, so here it is empty."
-                yield setting.finding(
-                    "variable-never-set", "error", message, "Use $SLURM_GPUS_ON_NODE inside the srun step."
-                )
+                yield setting.error("variable-never-set", message, "Use $SLURM_GPUS_ON_NODE inside the srun step.")
 
 
 def _containers(job: Job) -> Iterator[Finding]:
@@ -170,14 +153,8 @@ def _containers(job: Job) -> Iterator[Finding]:
         starts_a_container = words[:1] in (["docker"], ["podman"]) and "run" in words[:3]
         if starts_a_container and not any(word.startswith(("--shm-size", "--ipc")) for word in words):
             message = "The container gets a /dev/shm of 64 MB, too small for NCCL and data loaders."
-            yield Finding(
-                "small-shared-memory",
-                "warning",
-                str(job.path),
-                command.words[0].line,
-                message,
-                "Add --shm-size=8g or --ipc=host.",
-            )
+            fix = "Add --shm-size=8g or --ipc=host."
+            yield job.at(command.words[0].line).warning("small-shared-memory", message, fix)
 
 
 def _is_template(job: Job) -> bool:
@@ -196,20 +173,8 @@ def check_script(job: Job) -> Iterator[Finding]:
         for each in rule(job):
             yield replace(each, severity="warning") if each.id in doubtful and each.severity == "error" else each
     for line in job.script.syntax_errors[:1]:
-        yield Finding(
-            "not-worked-out",
-            "note",
-            str(job.path),
-            line,
-            "This could not be parsed as shell, so some checks were skipped.",
-            "Check it with `bash -n`.",
-        )
+        message = "This could not be parsed as shell, so some checks were skipped."
+        yield job.at(line).note("not-worked-out", message, "Check it with `bash -n`.")
     if not job.launches:
-        yield Finding(
-            "not-worked-out",
-            "note",
-            str(job.path),
-            1,
-            "No accelerate, torchrun or deepspeed command was found in it.",
-            "Add the script that has one.",
-        )
+        message = "No accelerate, torchrun or deepspeed command was found in it."
+        yield job.at(1).note("not-worked-out", message, "Add the script that has one.")

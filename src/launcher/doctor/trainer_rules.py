@@ -37,7 +37,7 @@ def script_arguments(program: Program | None) -> Settings:
         return {}
     return {
         each.arg or "**": Setting(
-            each.value.value if isinstance(each.value, ast.Constant) else None, str(program.path), each.value.lineno
+            str(program.path), each.value.lineno, each.value.value if isinstance(each.value, ast.Constant) else None
         )
         for each in calls[0].keywords
     }
@@ -47,7 +47,7 @@ def _types(settings: Settings, keys: tuple[str, ...]) -> Iterator[Finding]:
     for key in keys:
         if _number(settings, key) is not None and isinstance(value := settings[key].value, str):
             message = f'{key} is the string "{value}", where a number is needed. The run stops on it.'
-            yield settings[key].finding("value-type", "error", message, "Remove the quotes.")
+            yield settings[key].error("value-type", message, "Remove the quotes.")
 
 
 def check_against_trainer(config: Config, launch: Launch | None, program: Program | None) -> Iterator[Finding]:
@@ -58,7 +58,7 @@ def check_against_trainer(config: Config, launch: Launch | None, program: Progra
     for key in ("fp16.enabled", "bf16.enabled"):
         if config.is_json and key in own and own[key].value in ("false", "False"):
             message = f'{key} is the string "{own[key].value}", which some versions take for true.'
-            yield own[key].finding("value-type", "warning", message, "Write false, without quotes.")
+            yield own[key].warning("value-type", message, "Write false, without quotes.")
     uses_trainer = bool(program and program.call("Trainer"))
     for key, argument in _ARGUMENTS.items():
         given = flags | in_script
@@ -69,11 +69,10 @@ def check_against_trainer(config: Config, launch: Launch | None, program: Progra
         is_certain = uses_trainer and (argument in in_script or key != "gradient_accumulation_steps")
         outcome = "The Trainer stops with a ValueError" + ("." if is_certain else ", or one of them silently wins.")
         message = f"{key} is {ours:g} here, and {argument} is {theirs:g} at {given[argument].place}. {outcome}"
-        yield own[key].finding(
-            "deepspeed-disagrees", "error" if is_certain else "warning", message, 'Write "auto" here.'
-        )
+        fix = 'Write "auto" here.'
+        yield own[key].finding("deepspeed-disagrees", "error" if is_certain else "warning", message, fix)
     for name in ("fp16", "bf16") if uses_trainer else ():
         asked, other = text(flags | in_script, name).lower(), own.get(f"{name}.enabled")
         if other and isinstance(other.value, bool) and asked in ("true", "false") and asked != str(other.value).lower():
             message = f"{name}.enabled is {str(other.value).lower()} here and {asked} for the Trainer, which stops."
-            yield other.finding("deepspeed-disagrees", "error", message, 'Write "auto" here.')
+            yield other.error("deepspeed-disagrees", message, 'Write "auto" here.')

@@ -1,1 +1,1 @@
-"""What there is to run on: cards, host limits and the Slurm allocation."""
+"""What there is to run on: cards and host limits."""

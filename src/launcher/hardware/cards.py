@@ -18,6 +18,8 @@ _PACKAGING = re.compile(r"nvidia|geforce|sxm\d?|pcie|hbm\de?|\d+gb?|generation|w
 
 
 class Card(BaseModel, frozen=True):
+    """One GPU, as NVML shows it or as the catalogue describes it."""
+
     index: str
     """As nvidia-smi numbers it; `1:0` is the first MIG instance of card 1."""
     name: str

@@ -19,6 +19,8 @@ _LEAST_MEMORY, _LEAST_SPEED = 0.3, 0.15
 
 
 class Node(BaseModel, frozen=True):
+    """One machine, and the ranks that it is to run."""
+
     ranks: int
     cards: tuple[Card, ...] = ()
     """One for each rank; none on CPU."""
@@ -30,6 +32,8 @@ class Node(BaseModel, frozen=True):
 
 
 class Inventory(BaseModel, frozen=True):
+    """The machines that a plan is made for. `at_hand` says that they were measured, not taken from the catalogue."""
+
     device_type: DeviceType
     nodes: tuple[Node, ...]
     at_hand: bool

@@ -16,6 +16,8 @@ Capability = tuple[int, int]
 
 @dataclass(frozen=True)
 class Build:
+    """One build of torch, which can say whether it runs on a card and under a driver."""
+
     version: str
     cuda: str | None
     architectures: tuple[str, ...] = ()
@@ -77,10 +79,8 @@ def _build_for_this_machine() -> Build:
         return DEFAULT
     cards = _nvidia_smi("--query-gpu=compute_cap,driver_version", "--format=csv,noheader")
     found = [tuple(map(int, card)) for card in re.findall(r"(\d+)\.(\d+), *(\d+)", cards)]
-    capabilities, driver = (
-        sorted((major, minor) for major, minor, _ in found),
-        max((row[2] for row in found), default=0),
-    )
+    capabilities = sorted((major, minor) for major, minor, _ in found)
+    driver = max((row[2] for row in found), default=0)
     driver_cuda = 13 if driver >= 580 else 12 if driver >= 525 else 11
     # Where no build serves them all, the old card beside new ones only drives the display.
     build = suitable_build(capabilities, driver_cuda) or suitable_build(capabilities[-1:], driver_cuda)

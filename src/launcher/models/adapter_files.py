@@ -14,9 +14,10 @@ from torch import Tensor, nn
 
 from launcher.errors import Refusal, first_line
 from launcher.models import hub
+from launcher.models.classifiers import HEAD_SETTINGS, SCORE
 from launcher.models.config import find_config
-from launcher.models.load import empty_model
-from launcher.models.scores import HEAD_SETTINGS, SCORE
+from launcher.models.heads import head_of
+from launcher.models.loading.load import empty_model
 from launcher.models.towers import Renamer
 from launcher.models.vocabulary import embedding_names, has_tied_head, with_rows
 from launcher.spec.schema import Spec
@@ -42,7 +43,8 @@ class StartingAdapter:
     """The files that `model.adapter` names, under the names that the trained model has for their tensors."""
 
     def __init__(self, spec: Spec) -> None:
-        self.model, self.name, self.scores = spec.model, spec.model.adapter or "", spec.chosen_objective.scores
+        self.model, self.name = spec.model, spec.model.adapter or ""
+        self.replaces_head = not head_of(spec).predicts_tokens
         self.folder = hub.snapshot(self.name, None, weights=True, marker="adapter_config.json")
         try:
             self.config: dict[str, Any] = json.loads((self.folder / "adapter_config.json").read_bytes())
@@ -70,7 +72,7 @@ class StartingAdapter:
     def _in_use(self, names: Iterable[str]) -> list[str]:
         """Renamed, and without the output head's where a score head takes its place."""
         head = self._embedding_names[1].rpartition(".")[2]
-        return [self._rename(name) for name in names if not (self.scores and head in name.split("."))]
+        return [self._rename(name) for name in names if not (self.replaces_head and head in name.split("."))]
 
     @cached_property
     def tensors(self) -> dict[str, Tensor]:
@@ -98,7 +100,7 @@ class StartingAdapter:
 
     def _unties_head(self) -> bool:
         """peft trains a copy of each module that it is to save, so a tied pair parts unless it is told otherwise."""
-        if self.scores or not self._embeddings or not has_tied_head(self._base):
+        if self.replaces_head or not self._embeddings or not has_tied_head(self._base):
             return False
         if len(self._embeddings) == 2:
             return not torch.equal(*self._embeddings)

@@ -9,33 +9,20 @@ from typing import Any
 import torch
 from peft import LoraConfig, inject_adapter_in_model
 from peft.tuners.lora import LoraLayer
-from torch import Tensor, nn
+from torch import nn
 
+from launcher.compat.peft import activate, use_lean_forward
 from launcher.errors import Refusal, first_line
+from launcher.models.classifiers import SCORE
 from launcher.models.experts import fused_experts, is_taken_over, weight_names
+from launcher.models.forward import replace_forward
 from launcher.models.quantize import is_linear, is_transposed
-from launcher.models.scores import SCORE
 from launcher.models.towers import language_modules, text_name
 from launcher.spec.schema import Lora
 
 TRAINED, REFERENCE = "default", "reference"
 _EXPERT_LAYERS = ("gate_proj", "up_proj", "down_proj", "w1", "w2", "w3")
 _NO_OUT_PROJ = ("falcon_h1", "mamba", "mamba2", "falcon_mamba", "nemotron_h")  # peft refuses it in these
-
-
-class _ScaledWhileNarrow:
-    """Plain LoRA as one of peft's variants. Scaling r columns saves a pass over the layer's output, each way."""
-
-    @staticmethod
-    def forward(module: Any, active_adapter: str, x: Tensor, result: Tensor, **_: Any) -> Tensor:
-        narrow = module.lora_A[active_adapter](module.lora_dropout[active_adapter](x))
-        update: Tensor = module.lora_B[active_adapter](narrow * module.scaling[active_adapter])
-        return result + update
-
-    @staticmethod
-    def merge_safe(module: Any, active_adapter: str, orig_weight: Tensor) -> Tensor:
-        update: Tensor = module.get_delta_weight(active_adapter)
-        return orig_weight + update.to(orig_weight.dtype)
 
 
 def matches(name: str, wanted: Sequence[str]) -> bool:
@@ -87,9 +74,8 @@ def peft_config(model: Any, lora: Lora, by_full_names: bool = False) -> Any:
         raise Refusal("lora.targets leaves no linear layer to adapt.", "Name some, or use method=full.")
     leaves = sorted({name.rpartition(".")[2] for name in targets})
     exact = sum(matches(name, leaves) for name, _ in model.named_modules()) == len(targets)
-    if lora.experts not in ("stock", "by_name") and fused_experts(
-        model
-    ):  # peft would take some bare names to mean the experts too
+    if lora.experts not in ("stock", "by_name") and fused_experts(model):
+        # peft would take some bare names to mean the experts too.
         exact &= not any(re.search("gate|up|down|w[123]", leaf) for leaf in leaves)
     return LoraConfig(
         r=lora.r,
@@ -126,15 +112,14 @@ def add_adapters(model: nn.Module, lora: Lora, with_reference: bool = False) -> 
         parameter.requires_grad_("lora_" in name and f".{TRAINED}." in name)
     for parameter in whole:
         parameter.requires_grad_(True)
-    for layer in lora_layers(model):
-        layer._active_adapter = [TRAINED]
-        layer.cast_input_dtype_enabled = False  # autocast does it, without an fp32 copy of each input
-        for name in configs:
-            layer.lora_variant.setdefault(name, _ScaledWhileNarrow)
+    layers = lora_layers(model)
+    activate(layers, TRAINED)
+    for layer in layers:
+        use_lean_forward(layer, configs)
         if layer.get_base_layer() in ours:
             # The experts apply the adapter themselves, so peft's layer only holds its weights.
             vars(layer.get_base_layer()).setdefault("adapters", {})[layer.parameter_name] = layer
-            layer.forward = layer.base_layer.__call__
+            replace_forward(layer, layer.base_layer.__call__)
 
 
 def lora_layers(model: nn.Module) -> list[Any]:
@@ -155,11 +140,8 @@ def reset_magnitudes(module: nn.Module, owned: list[nn.Parameter]) -> None:
 @contextmanager
 def as_reference(layers: Sequence[Any]) -> Iterator[None]:
     """Run with the starting adapter, or with none."""
-    # peft's own switches also flip requires_grad, which sharded wrappers read in mid-step.
-    for layer in layers:
-        layer._active_adapter = [REFERENCE]
+    activate(layers, REFERENCE)
     try:
         yield
     finally:
-        for layer in layers:
-            layer._active_adapter = [TRAINED]
+        activate(layers, TRAINED)

@@ -1,11 +1,13 @@
-"""A model's repeated blocks: the units that are loaded, sharded and recomputed one at a time."""
+"""A model's repeated blocks: the units that are loaded, sharded and checkpointed one at a time."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from functools import partial
 
 from torch import nn
-from torch.utils.checkpoint import checkpoint
+
+# Of a tiled MLP. A count rather than a size, since ZeRO-3 gathers weights at every call and all ranks must make equally
+# many.
+TILES = 8
 
 
 def _kind(module: nn.Module) -> object:
@@ -57,8 +59,3 @@ def block_matrices(model: nn.Module, shapes: Mapping[str, Sequence[int]]) -> lis
         and "bias" not in name
         and (len(shape) == 2 or (len(shape) == 3 and "expert" in name))
     ]
-
-
-def recompute(block: nn.Module) -> None:
-    """Checkpoint inside the module's hooks, so that sharded weights are gathered once and names stay the same."""
-    block.forward = partial(checkpoint, block.forward, use_reentrant=False)

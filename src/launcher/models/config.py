@@ -12,7 +12,7 @@ from launcher import shipped
 from launcher.errors import Refusal, first_line
 from launcher.models import hub
 from launcher.models.changes import with_changes
-from launcher.models.prequantized import stored_format
+from launcher.models.loading.prequantized import stored_format
 from launcher.spec.schema import Model
 
 _RANDOMNESS = re.compile(r"dropout|pdrop|layerdrop|jitter|drop_path")

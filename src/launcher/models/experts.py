@@ -9,11 +9,17 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._subclasses import FakeTensor
 from torch.nn import functional
-from transformers.integrations.moe import ExpertsInterface
 
-from launcher.models.tiles import TILES
+from launcher.compat.torch import FakeTensor
+from launcher.compat.transformers import (
+    ExpertsInterface,
+    apply_gate,
+    apply_post_expert_norm,
+    experts_implementation,
+    set_experts_implementation,
+)
+from launcher.models.blocks import TILES
 
 _NAME = "launch"
 _ALIGNMENT = 16  # bytes, for the rows of a grouped product
@@ -35,12 +41,12 @@ def take_over(model: nn.Module) -> list[Any]:
     """Have this file run the model's experts, and return them."""
     found = list(fused_experts(model).values())
     for experts in found:
-        experts.config._experts_implementation = _NAME
+        set_experts_implementation(experts, _NAME)
     return found
 
 
 def is_taken_over(experts: Any) -> bool:
-    return bool(experts.config._experts_implementation == _NAME)
+    return experts_implementation(experts) == _NAME
 
 
 def borrowed_parameters(experts: Any) -> list[nn.Parameter]:
@@ -115,10 +121,10 @@ def _forward(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_wei
     rows = hidden_states.to(dtype).repeat_interleave(choices, dim=0).index_select(0, order)
     first, second = weight_names(experts)
     inner = _project(experts, first, rows, owners, ends)
-    inner = experts._apply_gate(inner) if experts.has_gate else experts.act_fn(inner)
+    inner = apply_gate(experts, inner) if experts.has_gate else experts.act_fn(inner)
     outputs = _project(experts, second, inner.to(dtype), owners, ends)
     if getattr(experts, "has_post_expert_norm", False):
-        outputs = experts._apply_post_expert_norm(outputs, owners)
+        outputs = apply_post_expert_norm(experts, outputs, owners)
     by_token = outputs.index_select(0, order.argsort()).view(tokens, choices, -1)
     return (top_k_weights[:, None].to(by_token.dtype) @ by_token)[:, 0].to(hidden_states.dtype)
 

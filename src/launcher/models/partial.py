@@ -7,7 +7,7 @@ from torch import nn
 
 from launcher.errors import Refusal
 from launcher.models.blocks import find_blocks
-from launcher.models.scores import SCORE
+from launcher.models.classifiers import SCORE
 from launcher.models.towers import language_modules, text_name
 from launcher.units import listed
 

@@ -15,8 +15,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from launcher.models.blocks import find_blocks
-from launcher.models.deferred import materialise
 from launcher.models.experts import fused_experts, is_taken_over, weight_names
+from launcher.models.loading.deferred import materialise
 
 MOST_ELEMENTS = 2**30  # in one tensor, as the kernels index with 32 bits
 _OUTLIER_THRESHOLD = 6.0  # as in the LLM.int8() paper and in transformers
@@ -34,6 +34,8 @@ class _FrozenMatmul(torch.autograd.Function):
 
 
 class QuantizedLinear(nn.Module):
+    """A frozen linear layer that holds its weight packed. A subclass says how to pack and unpack it."""
+
     bits: int
     scale_bytes_per_weight: float
 
@@ -67,6 +69,8 @@ class QuantizedLinear(nn.Module):
 
 
 class Nf4Linear(QuantizedLinear):
+    """QLoRA's 4-bit NormalFloat, with double quantisation."""
+
     bits = 4
     scale_bytes_per_weight = 1 / 64 + 4 / (64 * 256)
 
@@ -84,6 +88,8 @@ class Nf4Linear(QuantizedLinear):
 
 
 class Int8Linear(QuantizedLinear):
+    """LLM.int8(): a scale for each row, and outlying inputs multiplied in 16 bits."""
+
     bits = 8
     scale_bytes_per_weight = 0.0
 

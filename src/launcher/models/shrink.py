@@ -10,7 +10,7 @@ import torch
 
 from launcher.errors import Refusal
 from launcher.models.config import parts
-from launcher.models.load import build
+from launcher.models.loading.load import build
 from launcher.models.towers import drop_towers
 
 _MOST_PARAMETERS, _MOST_WITH_TOWERS = 60_000_000, 300_000_000

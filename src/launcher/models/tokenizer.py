@@ -8,7 +8,6 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from launcher import shipped
-from launcher.decoding import open_text
 from launcher.errors import Refusal, first_line
 from launcher.models import hub
 from launcher.spec.schema import Model
@@ -45,13 +44,10 @@ def _template(choice: str) -> str | None:
         return None
     if "{{" in choice or "{%" in choice:
         return choice
-    path = Path(choice) if hub.is_local(choice) else shipped.CONF / "chat_templates" / f"{choice}.jinja"
+    path = shipped.CONF / "chat_templates" / f"{choice}.jinja"
     if not path.is_file():
-        raise Refusal(
-            f"model.chat_template={choice} is not a file or a template.", "Built in: chatml, alpaca, plain, none."
-        )
-    with open_text(path) as file:
-        return file.read()
+        raise Refusal(f"the chat template {choice} is gone.", "Put it back, or name another with model.chat_template.")
+    return path.read_text(encoding="utf-8")
 
 
 def _folder(model: Model) -> Path:
@@ -94,7 +90,7 @@ def load_tokenizer(model: Model, saved: Path | None = None) -> Any:
         tokenizer.add_tokens([AddedToken(word, normalized=False) for word in model.add_words])
     vocabulary = tokenizer.get_vocab()
     _replace_special_tokens(tokenizer, model, vocabulary)
-    if model.chat_template and not (saved and hub.is_local(model.chat_template)):
+    if model.chat_template:
         tokenizer.chat_template = _template(model.chat_template)
     if model.chat_template and ALPACA_INPUT.strip() in str(tokenizer.chat_template):
         tokenizer.chat_template = tokenizer.chat_template.replace(_BOS, _start_of_plain_text(tokenizer))

@@ -5,7 +5,7 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedModel
 
-from launcher.models.scores import SCORE
+from launcher.models.classifiers import SCORE
 from launcher.models.vocabulary import embedding_names
 
 

@@ -9,7 +9,8 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
+
+from launcher.compat.torch import tree_leaves
 
 _PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "_grouped_mm")
 _ALLOCATIONS = ("empty", "empty_like", "new_empty", "empty_strided", "new_empty_strided", "_unsafe_view", "lift_fresh")
@@ -19,6 +20,8 @@ _THIN = 64  # FLOPs a byte. Below that, a product waits for memory on every card
 
 @dataclass(frozen=True)
 class Work:
+    """FLOPs, bytes and kernels, which the time model turns into seconds."""
+
     products: float = 0
     """FLOPs of matrix products."""
     attention: float = 0

@@ -11,9 +11,10 @@ from launcher.settings import Section
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from launcher.data.tokens import Example, Tokens
+    from launcher.data.batch import Batch
+    from launcher.data.examples import Example, Tokens
     from launcher.spec.schema import Spec
-    from launcher.tasks.language_model import Batch, LanguageModel
+    from launcher.tasks.causal_lm.model import LanguageModel
 
     Collate = Callable[[Sequence[Tokens]], Batch]
     Measure = Callable[[list[Example]], dict[str, float]]
@@ -21,6 +22,13 @@ if TYPE_CHECKING:
 
 
 class Objective(ABC):
+    """A loss, and what it needs: which rows, which head, and whether a frozen reference.
+
+    Subclass it in `objectives/NAME.py`, and write `loss`. It is written as if for one device, and then runs under every
+    strategy. `pairs`, `labels` and `scores` choose among the built-in row formats and heads. For another, set
+    `row_format`, `head` or `step_source` to the name of its file.
+    """
+
     sections: ClassVar[dict[str, type[Section]]] = {}
     """Its own keys, by the name that they go under in a recipe."""
     pairs: ClassVar[bool] = False
@@ -29,12 +37,27 @@ class Objective(ABC):
     """What each row's label is: true or false for a response, or a text's class. A batch has their numbers."""
     scores: ClassVar[bool] = False
     """Whether it trains a head that scores whole sequences, in place of the one that predicts tokens."""
+    step_source: ClassVar[str] = "indexed"
+    """A file in `data/step_sources/`."""
 
     def __init__(self, spec: Spec) -> None:
         self.spec = spec
 
     @property
+    def row_format(self) -> str:
+        """A file in `data/formats/`. Setting it takes the place of `pairs` and `labels`."""
+        if self.pairs:
+            return "pair"
+        return {"verdict": "verdict", "class": "labelled", None: "dialogue"}[self.labels]
+
+    @property
+    def head(self) -> str:
+        """A file in `models/heads/`."""
+        return "score" if self.scores else "tokens"
+
+    @property
     def needs_reference(self) -> bool:
+        """Whether `loss` runs the frozen reference, which the plan then counts."""
         return False
 
     @property
@@ -44,6 +67,7 @@ class Objective(ABC):
 
     @property
     def named_classes(self) -> tuple[str, ...]:
+        """The classes that the recipe lists, in order."""
         return ()
 
     def naming_classes(self, names: Sequence[str]) -> dict[str, tuple[str, ...]]:
@@ -54,7 +78,7 @@ class Objective(ABC):
         """Gets all the examples of a step or an evaluation, for what must not depend on how they are split."""
 
     def collate(self, examples: list[Example], collate: Collate) -> Batch:
-        return collate([sequence for example in examples for sequence in example])
+        return collate([sequence for example in examples for sequence in example.sequences])
 
     def check(self) -> None:  # noqa: B027
         """Raises a `Refusal` for settings that it cannot serve."""
@@ -65,10 +89,8 @@ class Objective(ABC):
 
     def count(self, batch: Batch) -> int:
         """What the loss is averaged over: pairs, labelled rows, or target tokens."""
-        if self.pairs:
-            return len(batch["lengths"]) // 2
-        return len(batch["lengths"]) if self.labels else sum(batch["target_counts"])
+        return batch["count"]
 
     @abstractmethod
     def loss(self, model: LanguageModel, batch: Batch) -> dict[str, Tensor]:
-        """Sums over the batch: `loss`, and any other metrics. Each is logged as its mean over the step."""
+        """Sums over the batch: `loss`, and any other metrics. The loop divides each by the whole step's `count`."""

@@ -11,15 +11,20 @@ from launcher.settings import Section, Text
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from launcher.tasks.language_model import Batch, LanguageModel
+    from launcher.data.batch import Batch
+    from launcher.tasks.causal_lm.model import LanguageModel
 
 
 class Settings(Section):
+    """The `classify.*` keys."""
+
     labels: tuple[Text, ...] = ()
     """The classes in order. Rows give these names, or their numbers from 0. By default the model's, or the data's."""
 
 
 class Classify(Objective):
+    """Cross-entropy of each row's class, on a score head with an output for each class."""
+
     sections: ClassVar = {"classify": Settings}
     labels, scores = "class", True
 

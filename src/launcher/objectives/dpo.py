@@ -10,15 +10,20 @@ from launcher.settings import Positive, Section
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from launcher.tasks.language_model import Batch, LanguageModel
+    from launcher.data.batch import Batch
+    from launcher.tasks.causal_lm.model import LanguageModel
 
 
 class Settings(Section):
+    """The `dpo.*` keys."""
+
     beta: Positive = 0.1
     """How strongly DPO holds the model to the reference."""
 
 
 class Dpo(Objective):
+    """The sigmoid loss on how much more than the reference the policy prefers the chosen response."""
+
     sections: ClassVar = {"dpo": Settings}
     pairs = True
 
@@ -30,12 +35,9 @@ class Dpo(Objective):
         return f"DPO, beta {self.spec.get('dpo.beta'):g}"
 
     def loss(self, model: LanguageModel, batch: Batch) -> dict[str, Tensor]:
-        import torch
         from torch.nn import functional
 
-        # A sequence's reward is beta · log(policy / reference), and a token's loss is minus its log-probability.
-        own, frozen = model.token_losses(batch, with_reference=True)
-        ratios = torch.stack([part.sum() for part in (frozen - own).split(batch["target_counts"])])
-        rewards = self.spec.get("dpo.beta") * ratios
+        # A sequence's reward is beta · log(policy / reference).
+        rewards = self.spec.get("dpo.beta") * model.sequence_log_ratios(batch)
         margins = rewards[0::2] - rewards[1::2]
         return {"loss": -functional.logsigmoid(margins).sum(), "margin": margins.sum(), "accuracy": (margins > 0).sum()}

@@ -9,10 +9,13 @@ from launcher.objectives.base import Objective
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from launcher.tasks.language_model import Batch, LanguageModel
+    from launcher.data.batch import Batch
+    from launcher.tasks.causal_lm.model import LanguageModel
 
 
 class Reward(Objective):
+    """The sigmoid loss on the difference between a pair's two scores."""
+
     pairs = scores = True
 
     def describe(self) -> str:

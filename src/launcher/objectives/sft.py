@@ -10,15 +10,20 @@ from launcher.settings import NonNegative, Section
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from launcher.tasks.language_model import Batch, LanguageModel
+    from launcher.data.batch import Batch
+    from launcher.tasks.causal_lm.model import LanguageModel
 
 
 class Kl(Section):
+    """The `kl.*` keys."""
+
     beta: NonNegative = 0.0
     """Weight of a penalty on each target token's KL divergence from the reference; 0 is none."""
 
 
 class Sft(Objective):
+    """Supervised fine-tuning, which is the default."""
+
     sections: ClassVar = {"kl": Kl}
 
     @property

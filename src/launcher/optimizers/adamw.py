@@ -6,6 +6,8 @@ from launcher.optimizers.base import Optimizer
 
 
 class AdamW(Optimizer):
+    """torch's own, which is the default."""
+
     moments = ("exp_avg", "exp_avg_sq")
     smaller = "adamw_8bit"
 

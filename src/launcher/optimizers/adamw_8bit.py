@@ -16,6 +16,8 @@ def with_exact_groups(kind: Any) -> Any:
 
 
 class AdamW8bit(Optimizer):
+    """bitsandbytes' AdamW, whose moments are quantised in blocks."""
+
     opaque_format = "8-bit"
     can_offload = False
     largest_tensor = 2**31 - 1  # its kernels index with 32 bits

@@ -45,6 +45,8 @@ def _step_matrices(matrices: list[Matrix], dtype: Any, optimizer: Any, *_: Any) 
 
 
 class Muon(Optimizer):
+    """Orthogonalises each block matrix's update, and leaves the other weights to AdamW."""
+
     moments, matrix_moments = AdamW.moments, ("exp_avg",)
     can_offload = False
 

@@ -8,6 +8,8 @@ from launcher.optimizers.adamw_8bit import AdamW8bit, with_exact_groups
 
 
 class PagedAdamW8bit(AdamW8bit):
+    """The same, with state that CUDA can page out to host RAM."""
+
     def build(self, groups: list[dict[str, Any]], betas: tuple[float, float]) -> Any:
         from bitsandbytes import optim
 

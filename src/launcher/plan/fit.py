@@ -1,4 +1,4 @@
-"""For one layout: the largest micro-batches and the least recomputing and offloading that fit."""
+"""For one layout: the largest micro-batches and the least checkpointing and offloading that fit."""
 
 import math
 from bisect import bisect_left
@@ -19,7 +19,7 @@ from launcher.spec.schema import Spec
 
 T = TypeVar("T", int, float)
 
-# Tokens in a pass: beyond the first a device gains little, and below the second it idles more than recomputing costs.
+# Tokens in a pass: beyond the first a device gains little, and below the second it idles more than checkpointing costs.
 _AMPLE = {"cuda": 8192, "cpu": 512}
 _BUSY = {"cuda": 1024, "cpu": 128}
 _SIZES_TRIED = 32
@@ -29,6 +29,8 @@ LONG = _AMPLE["cuda"]
 
 @dataclass(frozen=True)
 class Fit:
+    """The best that one layout can do, with a list entry for each rank. `fits` says whether that is enough."""
+
     memory: MemoryModel
     savings: Savings
     tokens: list[int]
@@ -128,7 +130,7 @@ class Fitter:
             useful = math.ceil((train.global_batch_tokens or 0) * share / self.context) + (longest if share < 1 else 0)
         if pinned != "auto":
             return (max(longest, min(pinned, useful)),) * 2
-        ample = _AMPLE[self.inventory.device_type] if self.workload.is_language_model else useful
+        ample = _AMPLE[self.inventory.device_type] if self.workload.sizes_are_tokens else useful
         return longest, max(longest, min(useful, ample))
 
     def _trace(self, tokens: int) -> Trace:
@@ -171,11 +173,13 @@ class Fitter:
         )
 
     def least(self) -> int:
-        """What a device needs with the smallest micro-batch, and all recomputing and offloading that is allowed."""
+        """What a device needs with the smallest micro-batch, and all checkpointing and offloading that is allowed."""
         memory, cards = self.spec.memory, self.inventory.cards
-        recomputed = 0 if memory.activation_checkpointing is False else self.workload.facts.blocks
+        checkpointed = 0 if memory.activation_checkpointing is False else self.workload.facts.blocks
         offloads = memory.activation_offload is True or (memory.activation_offload == "auto" and bool(cards))
-        return self._need(self._parts(self.smallest, Savings(recomputed, recomputed if offloads else 0, self.tiled)))
+        return self._need(
+            self._parts(self.smallest, Savings(checkpointed, checkpointed if offloads else 0, self.tiled))
+        )
 
     def _fits(self, tokens: int, savings: Savings, capacity: int) -> bool:
         return self._need(self._parts(tokens, savings)) <= capacity
@@ -184,7 +188,7 @@ class Fitter:
         """A quick test that needs no trace."""
         return self._need(self.memory.device(NO_TRACE, Savings())) <= min(self.capacities)
 
-    def _recomputed(self) -> int:
+    def _checkpointed(self) -> int:
         blocks, wanted = self.workload.facts.blocks, self.spec.memory.activation_checkpointing
         if wanted != "auto":
             return blocks if wanted else 0
@@ -194,7 +198,7 @@ class Fitter:
 
         if fits(self.largest, 0):
             return 0
-        busy = _BUSY[self.inventory.device_type] if self.workload.is_language_model else 1
+        busy = _BUSY[self.inventory.device_type] if self.workload.sizes_are_tokens else 1
         for tokens in (min(max(busy, self.smallest), self.largest), self.smallest):
             count = bisect_left(range(blocks + 1), True, key=lambda count: fits(tokens, count))
             if count <= blocks:
@@ -205,10 +209,10 @@ class Fitter:
         blocks, wanted = self.workload.facts.blocks, self.spec.memory.activation_offload
         if wanted is True:
             return Savings(blocks, blocks, self.tiled)
-        recomputed, cards = self._recomputed(), self.inventory.cards
+        checkpointed, cards = self._checkpointed(), self.inventory.cards
         host_is_apart = bool(cards) and not any(card.unified for card in cards)
-        if not (wanted == "auto" and may_offload and host_is_apart and recomputed == blocks):
-            return Savings(recomputed, 0, self.tiled)
+        if not (wanted == "auto" and may_offload and host_is_apart and checkpointed == blocks):
+            return Savings(checkpointed, 0, self.tiled)
 
         def fits(count: int) -> bool:
             return self._fits(self.smallest, Savings(blocks, count), min(self.capacities))

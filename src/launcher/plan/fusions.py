@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable
 
+from launcher.kernels.fused import FUSIONS
 from launcher.mesh import Preset
 from launcher.spec.schema import DeviceType, Spec
-from launcher.tasks.fused import FUSIONS
 
 
 def planned_fusions(spec: Spec, device_type: DeviceType, preset: Preset, usable: Iterable[str]) -> tuple[str, ...]:

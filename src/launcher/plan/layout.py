@@ -16,6 +16,8 @@ OVERFLOW_FP16 = ("gemma2", "gemma3", "gemma3_text", "gemma3n", "gemma3n_text", "
 
 @dataclass(frozen=True)
 class Layout:
+    """One candidate that the planner prices: a mesh, with what is offloaded and the precision."""
+
     mesh: Mesh
     offload: Offload
     precision: Precision

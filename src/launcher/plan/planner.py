@@ -64,7 +64,7 @@ def make_plan(spec: Spec, inventory: Inventory, facts: Facts) -> Plan:
         flash_attention=fit.traced.flash,
         fused=fit.traced.fused,
         one_pass=fit.one_pass,
-        checkpointed_blocks=fit.savings.recomputed,
+        checkpointed_blocks=fit.savings.checkpointed,
         offloaded_blocks=fit.savings.offloaded,
         tiled_mlp=fit.savings.tiled,
         threads=max(1, first.cores // first.ranks) if first.cores else _ASSUMED_CORES_PER_RANK,

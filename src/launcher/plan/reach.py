@@ -14,7 +14,7 @@ _GPUS_A_NODE, _MOST_GPUS = 8, 256
 
 def longest_that_fits(spec: Spec, inventory: Inventory, workload: Workload) -> int | None:
     """A `data.max_length`, to two digits."""
-    sequences = 2 if spec.chosen_objective.pairs else 1
+    sequences = workload.sequences or 1
     round_lengths = [digits * 10**power for power in range(1, 7) for digits in range(10, 100)]
     lengths = [each for each in round_lengths if _SHORTEST <= each < workload.longest // sequences]
 

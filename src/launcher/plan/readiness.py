@@ -20,9 +20,9 @@ _SHARED_BYTES_PER_RANK = 30 * MIB
 def installed_torch() -> Build:
     import torch
 
-    # torch.cuda.get_arch_list() reads the same, but gives nothing where there is no card, as on a login node.
-    flags = torch._C._cuda_getArchFlags() if torch.version.cuda else ""
-    return Build(torch.__version__, torch.version.cuda, tuple((flags or "").split()))
+    from launcher.compat.torch import compiled_architectures
+
+    return Build(torch.__version__, torch.version.cuda, tuple(compiled_architectures() if torch.version.cuda else ()))
 
 
 def check_torch(cards: Sequence[Card]) -> None:

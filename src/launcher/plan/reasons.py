@@ -20,12 +20,12 @@ def explain(spec: Spec, fit: Fit) -> dict[str, str]:
     if layout.offload == "all":
         strategy = "it can stream weights from host RAM"
     offload = "everything stays on the devices" if layout.offload == "none" else "it does not fit on the devices alone"
-    recomputing = (
-        "the fewest that make it fit" if savings.recomputed else "it fits without, which is about a fifth faster"
+    checkpointing = (
+        "the fewest that make it fit" if savings.checkpointed else "it fits without, which is about a fifth faster"
     )
     tokens = "as many as fit, up to what a step has or a device gains from"
     if memory.activation_offload is True:
-        recomputing = "offloading needs it"
+        checkpointing = "offloading needs it"
     # These are shown only where they are in use.
     optional = {
         "context": (
@@ -41,7 +41,7 @@ def explain(spec: Spec, fit: Fit) -> dict[str, str]:
         **{name: why if asked == "auto" else _ASKED for name, (used, asked, why) in optional.items() if used},
         "strategy": strategy if spec.strategy == "auto" else _ASKED,
         "offload": offload if spec.offload == "auto" else _ASKED,
-        "activation_checkpointing": recomputing if memory.activation_checkpointing == "auto" else _ASKED,
+        "activation_checkpointing": checkpointing if memory.activation_checkpointing == "auto" else _ASKED,
         "micro_batch_tokens": tokens if memory.micro_batch_tokens == "auto" else _ASKED,
     }
 

@@ -39,9 +39,8 @@ def _changes(spec: Spec, fit: Fit) -> Iterator[dict[str, Any]]:
     relaxed = {key: "auto" for key in ("offload",) if key in unpinned}
     if spec.method == "full" and (smaller := spec.train.chosen_optimizer.smaller) and not relaxed:
         yield {"train.optimizer": smaller}
-    for method in {"full": ["lora", "qlora"], "lora": ["qlora"], "lora_int8": ["qlora"]}.get(spec.method, []):
-        if fit.memory.workload.is_language_model:
-            yield {"method": method, **relaxed}
+    for method in fit.memory.workload.smaller_methods:
+        yield {"method": method, **relaxed}
 
 
 def _alternatives(spec: Spec, inventory: Inventory, workloads: Workloads, failed: Fit) -> Iterator[str]:
@@ -71,13 +70,10 @@ def _summed(parts: dict[str, int]) -> str:
 
 def _savings(fit: Fit) -> Iterator[str]:
     savings, workload = fit.savings, fit.memory.workload
-    used = {"recomputed": savings.recomputed, "tiled": savings.tiled, "offloaded": savings.offloaded}
+    used = {"checkpointed": savings.checkpointed, "tiled": savings.tiled, "offloaded": savings.offloaded}
     if names := [name for name, is_used in used.items() if is_used]:
         yield f"Activations are already {', '.join(names)}."
-    if not workload.is_language_model and workload.tiling_fault:
-        yield "Name the MLPs in Task.tokenwise, and memory.tiled_mlp can shrink theirs."
-    if workload.is_language_model and workload.context_fault:
-        yield f"parallel.context cannot split this model's sequences: {workload.context_fault}."
+    yield from workload.activation_advice()
 
 
 def shortfall(spec: Spec, inventory: Inventory, fit: Fit) -> list[str]:
@@ -141,6 +137,6 @@ def refusal(spec: Spec, inventory: Inventory, workloads: Workloads, fit: Fit) ->
     advice = (
         f"Fits: {', or '.join(found)}." if found else "No other strategy, offload or method that was tried fits either."
     )
-    reach = _reach(spec, inventory, workload) if workload.is_language_model else ()
+    reach = _reach(spec, inventory, workload) if workload.sequences else ()
     reasons = *shortfall(spec, inventory, fit), *workload.warnings
     return Refusal(*reasons, advice, *reach, "To try it anyway: memory.must_fit=false.")

@@ -10,10 +10,14 @@ PLAN_FORMAT = 1
 
 
 class Frozen(BaseModel):
+    """A part of the plan, which is changed only by making a copy."""
+
     model_config = ConfigDict(frozen=True)
 
 
 class RankPlan(Frozen):
+    """One worker's device, its share of each step and its predicted memory."""
+
     rank: int
     node: int
     local_rank: int
@@ -34,11 +38,13 @@ class RankPlan(Frozen):
 
 
 class ModelFacts(Frozen):
+    """The model's sizes, as the planner measured them."""
+
     name: str
     parameters: int
     trainable: int
     blocks: int
-    """Those that a gradient passes through, which can be recomputed."""
+    """Those that a gradient passes through, which can be checkpointed."""
     block_classes: tuple[str, ...]
     largest_block: int
     """In stored elements."""
@@ -48,6 +54,8 @@ class ModelFacts(Frozen):
 
 
 class Plan(Frozen):
+    """The recipe, with every choice made that it left open. Launch files and workers both follow it."""
+
     format: int = PLAN_FORMAT
     run_id: str
     working_dir: str
@@ -67,7 +75,7 @@ class Plan(Frozen):
     flash_attention: bool
     checkpointed_blocks: int
     offloaded_blocks: int = 0
-    """Of the recomputed ones, how many keep their input in host RAM."""
+    """Of the checkpointed ones, how many keep their input in host RAM."""
     tiled_mlp: bool = False
     fused: tuple[str, ...] = ()
     """The fusions that the workers are to prove and use."""

@@ -27,7 +27,7 @@ class _Search:
         return Fitter(self.spec, self.inventory, self.workload, layout, tiled)
 
     def plain(self, layout: Layout) -> Fit:
-        """With no more than recomputing, unless more was asked for."""
+        """With no more than checkpointing, unless more was asked for."""
         return self.fitter(layout, self.contexts[-1], self.tilings[0]).fit(may_offload=False)
 
     def leanest(self, layout: Layout) -> Fit:
@@ -49,7 +49,7 @@ class _Search:
     def plain_fits(self, layouts: list[Layout]) -> Iterator[Fit]:
         for fit in filter(lambda fit: fit.fits, map(self.plain, layouts)):
             yield fit
-            if not fit.savings.recomputed:  # the later ones would only add traffic
+            if not fit.savings.checkpointed:  # the later ones would only add traffic
                 return
 
     def mixes(self, layout: Layout) -> Iterator[Fit]:
@@ -74,7 +74,7 @@ class _Search:
         """Weights and optimizer state go to the host last: that slows a step more than anything else."""
         for _, alike in groupby(filter(self.holds_state, self.layouts), lambda layout: layout.offload):
             layouts = list(alike)
-            if self.workload.longest <= LONG or not self.workload.is_language_model:
+            if self.workload.longest <= LONG or not self.workload.sizes_are_tokens:
                 yield from filter(None, [self.fastest(self.plain_fits(layouts), _WORTH_IT)])
             if fit := self.cheapest(layouts):
                 yield fit

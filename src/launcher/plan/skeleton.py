@@ -102,7 +102,6 @@ class Unit:
     largest: int
     """Elements of its largest tensor, before quantising."""
     largest_trained: int
-    largest_quantized: int
     small_trained: int
     """Trained elements in tensors too small for 8-bit optimizer state."""
     trained_embeddings: int
@@ -125,7 +124,6 @@ def measure_unit(modules: list[nn.Module]) -> Unit:
         + sum(each.numel() * each.element_size() for m in modules for each in m.buffers(recurse=False)),
         largest=max([*quantized, *(parameter.numel() for parameter in parameters.values())], default=0),
         largest_trained=max(trained, default=0),
-        largest_quantized=max(quantized, default=0),
         small_trained=sum(size for size in trained if size < 4096),
         trained_embeddings=sum(each.numel() for each in embeddings if each.requires_grad and each.numel() >= 4096),
     )

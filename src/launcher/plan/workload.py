@@ -4,27 +4,29 @@ import copy
 import logging
 import math
 import warnings
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.utils._pytree import tree_map_only
 
+from launcher.compat.torch import FakeTensorMode, tree_map_only
 from launcher.data.schema import DataFacts
 from launcher.errors import Refusal
 from launcher.models.blocks import find_blocks, trained_blocks
-from launcher.models.place import DTYPES, Placement
-from launcher.models.tiles import tiled
+from launcher.models.forward import restoring_forwards
+from launcher.models.loading.place import DTYPES, Placement
+from launcher.models.with_loss import ModelWithLoss
 from launcher.plan.estimate.trace import NO_TRACE, Trace, trace_pass
 from launcher.plan.schema import ModelFacts
-from launcher.plan.skeleton import RepeatedBlock, Unit, measure_unit, traced_format
+from launcher.plan.skeleton import RepeatedBlock, Unit, make_fake, measure_unit, traced_format
 from launcher.spec.schema import Precision, Spec
-from launcher.tasks.own import describe_error
-from launcher.tasks.root import Loss, ModelWithLoss
+from launcher.transforms import Transforms
+from launcher.transforms.base import Settings
+from launcher.user_code import describe_error
 
 _CPU = torch.device("cpu")
 _LONGEST_RECURRENCE = 2048
@@ -43,44 +45,79 @@ class Pass(NamedTuple):
     fused: tuple[str, ...] = ()
 
 
-@dataclass
-class Workload:
-    name: str
-    method: str
-    precision: Precision
-    build: Callable[[FakeTensorMode], nn.Module]
-    loss: Loss
-    worst_batch: Callable[[Any, Pass, int], Any]
-    """From the model, the pass and the largest example's size to the fullest micro-batch that one rank could get."""
+class Workload(ABC):
+    """A task's model of fake tensors, which the planner measures and runs passes on. Each kind of task has a subclass.
+
+    The attributes' defaults are for a model of which nothing more is known.
+    """
+
     longest: int
     """The largest example, and so the smallest micro-batch."""
-    data: DataFacts | None
-    tokenwise: Callable[[Any], Sequence[nn.Module]]
-    is_language_model: bool = False
-    width: int = 0
-    heads: int = 0
-    is_recurrent: bool = False
+    width = heads = 0
+    """The hidden size, and the fewest attention heads of any layer."""
+    packing = chunked_loss = is_recurrent = False
     context_fault: str | None = "the task has its own attention"
-    mlp_fault: str | None = None
-    """Why the modules that `tokenwise` names cannot be tiled."""
-    packing: bool = False
-    chunked_loss: bool = False
-    converted_bytes: int = 0
+    """Why sequences cannot be split over ranks."""
+    sizes_are_tokens = False
+    """Otherwise nothing is known of how many keep a device busy."""
+    sequences: int | None = None
+    """In an example, where `data.max_length` limits each. A refusal then names the length that would fit."""
+    smaller_methods: Sequence[str] = ()
+    """To suggest when it does not fit."""
+    converted_bytes = 0
     """Weights that each rank holds in host RAM while it loads."""
-    result_bytes: int = 0
+    result_bytes = 0
     """What the result takes on disk, where it is a whole model."""
-    writing_bytes: int = 0
+    writing_bytes = 0
     """The host RAM that writing and proving it needs."""
-    proof_bytes: int = 0
+    proof_bytes = 0
     """Weights that stock libraries convert as they load it. They go to disk as far as RAM is short."""
-    reasons: dict[str, str] = field(default_factory=dict)
-    assumptions: list[str] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
-    gpu_warnings: list[str] = field(default_factory=list)
-    variations: list[str] = field(default_factory=list)
-    traceable: bool = True
-    shortened_from: "Workload | None" = None
-    _traces: dict[tuple[Pass, int], Trace] = field(default_factory=dict)
+
+    def __init__(self, name: str, spec: Spec, precision: Precision, data: DataFacts | None) -> None:
+        self.name, self.spec, self.precision, self.data = name, spec, precision, data
+        self.dtype = DTYPES[precision]
+        # For the plan, which shows them.
+        self.reasons: dict[str, str] = {}
+        self.assumptions: list[str] = []
+        self.warnings: list[str] = []
+        self.gpu_warnings: list[str] = []
+        self.variations: list[str] = []
+        self.traceable = True
+        self.shortened_from: Workload | None = None
+        self._traces: dict[tuple[Pass, int], Trace] = {}
+
+    @abstractmethod
+    def build(self) -> nn.Module:
+        """The model as the task builds it, on the meta device if it can be."""
+
+    @abstractmethod
+    def loss(self, model: Any, batch: Any) -> Tensor | dict[str, Tensor]: ...
+
+    @abstractmethod
+    def worst_batch(self, wanted: Pass) -> Any:
+        """The fullest micro-batch that one rank could get. It also sets the model up for that pass."""
+
+    @abstractmethod
+    def tokenwise(self) -> Sequence[nn.Module]:
+        """The modules of `model` that tiling splits."""
+
+    @property
+    @abstractmethod
+    def tiling_fault(self) -> str | None:
+        """Why they cannot be tiled."""
+
+    @abstractmethod
+    def activation_advice(self) -> Iterator[str]:
+        """For a refusal where activations are what does not fit: what else could shrink them, or why it cannot."""
+
+    @property
+    def fusions(self) -> Sequence[str]:
+        """Those that the model has a use for."""
+        return ()
+
+    def transform_settings(self) -> Settings:
+        """What is applied once. Each trace adds tiling if it needs it, and `Trace` prices any checkpointing."""
+        return Settings(_CPU, self.dtype, quantized=traced_format(self.spec.method))
 
     @cached_property
     def _mode(self) -> FakeTensorMode:
@@ -89,11 +126,14 @@ class Workload:
 
     @cached_property
     def model(self) -> nn.Module:
-        dtype = DTYPES[self.precision]
+        """Transformed and placed by the code that the workers use."""
+        transforms = Transforms(self.transform_settings())
         with warnings.catch_warnings(action="ignore"):
-            model = self.build(self._mode)
+            model = self.build()
+            transforms.apply(model)
         with self._mode:
-            placement = Placement(_CPU, dtype, dtype, traced_format(self.method), from_files=False)
+            make_fake(model)
+            placement = Placement(_CPU, self.dtype, self.dtype, transforms.convert, from_files=False)
             placement.apply(model, list(find_blocks(model).values()), lambda *_: None)
         return model
 
@@ -123,7 +163,7 @@ class Workload:
 
     @cached_property
     def facts(self) -> ModelFacts:
-        width = DTYPES[self.precision].itemsize
+        width = self.dtype.itemsize
         return ModelFacts(
             name=self.name,
             parameters=sum(unit.trained + unit.frozen for unit in self.units),
@@ -135,21 +175,10 @@ class Workload:
             can_tile=not self.tiling_fault,
         )
 
-    @cached_property
-    def tiling_fault(self) -> str | None:
-        unnamed = (
-            "the model's blocks have no MLP of their own" if self.is_language_model else "Task.tokenwise names none"
-        )
-        return self.mlp_fault or (None if self.tokenwise(self.model) else unnamed)
-
-    @property
-    def fusions(self) -> list[str]:
-        """Those that the model has a use for."""
-        return list(self.model.fusions) if self.is_language_model else []  # type: ignore[arg-type]
-
     def with_longest(self, tokens: int) -> "Workload":
         """It shares this one's model and traces."""
-        (other := copy.copy(self)).longest = tokens
+        other = copy.copy(self)
+        other.longest = tokens
         return other
 
     def shortened(self, tokens: int) -> "Workload":
@@ -159,7 +188,8 @@ class Workload:
         return other
 
     def trace(self, wanted: Pass) -> Trace:
-        if (whole := self.shortened_from) and wanted.tokens > _LINEAR_FROM:
+        whole = self.shortened_from
+        if whole and wanted.tokens > _LINEAR_FROM:
             most = math.ceil(whole.longest / wanted.context)
             short = whole.with_longest(_LINEAR_FROM * wanted.context).trace(wanted._replace(tokens=_LINEAR_FROM))
             share = (wanted.tokens - _LINEAR_FROM) / (most - _LINEAR_FROM)
@@ -183,13 +213,14 @@ class Workload:
         return self._traces[key] if self.traceable else NO_TRACE
 
     def _run(self, wanted: Pass) -> Trace:
-        dtype, batch = DTYPES[self.precision], self.worst_batch(self.model, wanted, self.longest)
-        root = ModelWithLoss(self.loss, self.model, _CPU, dtype).train()
-        mlps = self.tokenwise(self.model) if wanted.tiled else ()
-        with self._mode, tiled(mlps), warnings.catch_warnings(action="ignore"):
+        batch = self.worst_batch(wanted)
+        root = ModelWithLoss(self.loss, self.model, _CPU, self.dtype).train()
+        tiling = Transforms(Settings(_CPU, self.dtype, tiled=self.tokenwise() if wanted.tiled else ()))
+        with self._mode, restoring_forwards(self.model), warnings.catch_warnings(action="ignore"):
+            tiling.apply(self.model)
             for parameter in root.parameters():
                 if parameter.requires_grad:
-                    held = torch.float32 if wanted.on_masters else dtype
+                    held = torch.float32 if wanted.on_masters else self.dtype
                     parameter.grad, parameter.data = None, parameter.data.to(held)
 
             def fake_batch() -> Any:

@@ -8,6 +8,7 @@ from typing import Any
 
 import yaml
 
+from launcher import migration
 from launcher.errors import Refusal, first_line
 from launcher.plan.schema import Plan
 
@@ -96,11 +97,8 @@ def check_accelerate_yaml(plan: Plan, folder: Path) -> None:
         found = _flat(yaml.safe_load(path.read_bytes()))
     except (yaml.YAMLError, AttributeError) as error:
         raise Refusal(f"cannot read {path}: {first_line(error)}", "`launch resume` writes it anew.") from None
-    planned = _settings(plan, folder)
-    if "context_size" not in plan.model_fields_set:  # the first release left these out, or always wrote the same
-        planned.pop("parallelism_config", None)
-        planned["fsdp_auto_wrap_policy"] = found.get("fsdp_auto_wrap_policy")
-    expected = _flat(planned)
+    expected = _flat(_settings(plan, folder))
+    migration.accelerate_settings(folder / "plan.json", found, expected)
     fix = "Change the run with `launch resume RUN KEY=VALUE…`, which writes the file anew."
     for name in sorted(found.keys() | expected.keys(), key=str):
         if found.get(name) != expected.get(name):

@@ -15,6 +15,8 @@ Points = list[tuple[float, float]]
 
 @dataclass(frozen=True)
 class Chart:
+    """One metric of one or several runs."""
+
     title: str
     lines: dict[int, Points]
     """By the run's index."""

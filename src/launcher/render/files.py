@@ -1,4 +1,4 @@
-"""Every file that a plan generates."""
+"""Every file that a plan generates, but for its scheduler's."""
 
 import json
 from dataclasses import dataclass
@@ -10,16 +10,18 @@ from launcher.render.deepspeed import ds_config
 from launcher.render.scripts import torchrun_script
 from launcher.spec.dump import recipe_text
 
-GENERATED = ("recipe.yaml", "accelerate.yaml", "ds_config.json", "torchrun.sh", "job.sbatch", "plan.json")
+GENERATED = ("recipe.yaml", "accelerate.yaml", "ds_config.json", "torchrun.sh", "plan.json")
 
 
 @dataclass(frozen=True)
 class Installation:
+    """What the generated scripts need to know of the environment that will run them."""
+
     python: str
     torchrun_can_delay_shutdown: bool
 
 
-def generated_files(plan: Plan, folder: Path, installation: Installation, job_script: str | None) -> dict[str, str]:
+def generated_files(plan: Plan, folder: Path, installation: Installation) -> dict[str, str]:
     """`plan.json` comes last: a folder that has it is complete."""
     files = {
         "recipe.yaml": recipe_text(plan.spec),
@@ -29,6 +31,4 @@ def generated_files(plan: Plan, folder: Path, installation: Installation, job_sc
         files["accelerate.yaml"] = accelerate_yaml(plan, folder)
     if plan.zero_stage:
         files["ds_config.json"] = json.dumps(ds_config(plan), indent=2) + "\n"
-    if job_script:
-        files["job.sbatch"] = job_script
     return files | {"plan.json": plan.model_dump_json(indent=2) + "\n"}

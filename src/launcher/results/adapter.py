@@ -19,8 +19,8 @@ from launcher.run.results import base_name
 def base_changes(blueprint: Blueprint) -> dict[str, object]:
     """Arguments for the base's `from_pretrained`, since an adapter has no config of its own."""
     if not is_multimodal(blueprint.base.config):
-        return blueprint.changes | blueprint.head
-    labels = dict(blueprint.head)
+        return blueprint.changes | blueprint.head_config
+    labels = dict(blueprint.head_config)
     text = blueprint.changes | ({"pad_token_id": labels.pop("pad_token_id")} if labels else {})
     return ({"text_config": text} if text else {}) | labels
 
@@ -39,7 +39,7 @@ def _tensors(trained: TrainedModel) -> dict[str, Tensor]:
 
 def write_adapter(trained: TrainedModel, working_dir: str, target: Path) -> None:
     blueprint, config = trained.blueprint, trained.adapted.peft_config[TRAINED]
-    config.task_type = "SEQ_CLS" if blueprint.head else "CAUSAL_LM"
+    config.task_type = blueprint.head.peft_task_type
     config.modules_to_save = blueprint.whole_modules or None
     config.base_model_name_or_path = base_name(hub.location(trained.spec.model.name or ""), working_dir)
     config.revision, config.inference_mode = trained.spec.model.revision, True

@@ -13,9 +13,9 @@ from launcher.models import hub
 from launcher.models.adapters import fully_trained, peft_config
 from launcher.models.changes import resolved_changes, with_changes
 from launcher.models.config import read_config
-from launcher.models.load import empty_model
+from launcher.models.heads import head_of
+from launcher.models.loading.load import empty_model
 from launcher.models.quantize import FORMATS, quantized_weights
-from launcher.models.scores import as_classifier, head_settings, pad_token
 from launcher.models.towers import Renamer, language_modules
 from launcher.models.vocabulary import has_tied_head, untie_head
 from launcher.results.inputs import Inputs
@@ -36,11 +36,11 @@ class Blueprint:
         self.in_training = empty_model(self.config, self.trusted)
         self.rename = Renamer(self.in_training, self.base)
         """From the names in training to those here."""
-        self.head: dict[str, Any] = {}
-        """The config's settings for a score head, if there is one."""
-        if spec.chosen_objective.scores:
-            self.head = head_settings(classes, pad_token(self.tokenizer))
-            self.tokenizer.pad_token_id = self.head["pad_token_id"]
+        self.head = head_of(spec)
+        self.head_config = self.head.config(classes, self.tokenizer)
+        """What the config has for a head that is not the base's."""
+        if "pad_token_id" in self.head_config:
+            self.tokenizer.pad_token_id = self.head_config["pad_token_id"]
 
     @cached_property
     def changes(self) -> dict[str, Any]:
@@ -61,7 +61,7 @@ class Blueprint:
                 model.resize_token_embeddings(rows, mean_resizing=False)
             if self.spec.method != "full" and self.lora.untie_head and has_tied_head(model):
                 untie_head(model)
-            return as_classifier(model, self.head, self.trusted) if self.head else model
+            return self.head.as_stock(model, self.head_config)
 
     @cached_property
     def whole_modules(self) -> list[str]:

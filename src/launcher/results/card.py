@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import yaml
 
+from launcher.models.heads import head_of
 from launcher.plan.schema import Plan
 from launcher.redact import redact
 from launcher.run.checkpoints import Checkpoint
@@ -19,6 +20,8 @@ UNPROVED = "It was not loaded or compared with the run's own model."
 
 
 class Loading(NamedTuple):
+    """How a result is loaded. Writing a result gives one, and its card shows it."""
+
     code: str
     """Python that loads the result in stock libraries."""
     proof: str
@@ -69,7 +72,7 @@ def write_card(folder: RunFolder, plan: Plan, checkpoint: Checkpoint, target: Pa
     header: dict[str, Any] = {"tags": ["launch", spec.method]}
     if spec.model.name:
         header["library_name"] = "peft" if is_adapter else "transformers"
-        header["pipeline_tag"] = "text-classification" if spec.chosen_objective.scores else "text-generation"
+        header["pipeline_tag"] = head_of(spec).pipeline_tag
         header |= {} if spec.model.name.startswith("/") else {"base_model": spec.model.name}
     if on_hub := [each for each in sources if re.fullmatch(r"[\w.-]+/[\w.-]+", each)]:
         header["datasets"] = on_hub

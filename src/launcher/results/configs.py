@@ -96,11 +96,11 @@ def write_config(trained: TrainedModel, dtype: torch.dtype, target: Path) -> Non
                 part["eos_token_id"] = eos
             if "bos_token_id" in part and blueprint.spec.model.bos_token:
                 part["bos_token_id"] = blueprint.tokenizer.bos_token_id
-        if blueprint.head:
+        if blueprint.head_config:
             settings.pop("num_labels", None)
             settings.pop("problem_type", None)
-            text["pad_token_id"] = blueprint.head["pad_token_id"]
-            settings |= blueprint.head | {"architectures": [type(trained.model).__name__]}
+            text["pad_token_id"] = blueprint.head_config["pad_token_id"]
+            settings |= blueprint.head_config | {"architectures": [type(trained.model).__name__]}
         elif not settings.get("architectures") or settings["architectures"][0].endswith("Classification"):
             settings["architectures"] = [type(trained.model).__name__]
     if text.get(_ROPE):

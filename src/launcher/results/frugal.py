@@ -13,7 +13,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.overrides import TorchFunctionMode
 
 from launcher.models.blocks import find_blocks
-from launcher.models.read_ahead import is_mapped, read_now, release_pages
+from launcher.models.loading.read_ahead import is_mapped, read_now, release_pages
 
 _SMALL_BYTES = 2**20
 _MOST_AT_ONCE = 2**25  # weights

@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 from launcher.models.experts import fused_experts
-from launcher.models.load import auto_class
-from launcher.models.prequantized import stored_method
+from launcher.models.loading.load import auto_class
+from launcher.models.loading.prequantized import stored_method
 from launcher.models.quantize import MOST_ELEMENTS, is_transposed
 from launcher.results.adapter import base_changes
 from launcher.results.blueprint import Blueprint
@@ -53,11 +53,7 @@ def _call(function: str, arguments: list[str]) -> str:
 
 
 def _load_model(script: _Script, blueprint: Blueprint, source: str, options: list[str], eager: bool) -> None:
-    kind = (
-        "AutoModelForSequenceClassification"
-        if blueprint.head
-        else auto_class(blueprint.config, blueprint.whole).__name__
-    )
+    kind = blueprint.head.auto_class or auto_class(blueprint.config, blueprint.whole).__name__
     trust = ["trust_remote_code=True"] if blueprint.trusted else []
     # The default attention leaves a soft cap out.
     is_capped = getattr(blueprint.config.get_text_config(), "attn_logit_softcapping", None)
@@ -181,7 +177,7 @@ class AdapterCode:
             self._round(script, rounded)
         if self.rows:
             script.lines.append(f"model.resize_token_embeddings({self.rows}, mean_resizing=False)")
-        if self.is_result and not blueprint.head:
+        if self.is_result and blueprint.head.predicts_tokens:
             stops = script.use("transformers", "GenerationConfig")
             script.lines.append(f"model.generation_config = {stops}.from_pretrained(path)  # where it stops")
         if self.is_result or model.adapter:

@@ -9,6 +9,8 @@ OUTPUTS_FILE = "outputs.json"
 
 @dataclass(frozen=True)
 class Outputs:
+    """The contents of `outputs.json`."""
+
     ids: list[list[int]]
     """The excerpts, all of one length."""
     values: list[list[float]]

@@ -51,6 +51,8 @@ class Trial(BaseModel):
 
 
 class Verdict(BaseModel):
+    """What the proof found. With no `fault`, the result is handed over."""
+
     fault: str | None = None
     loads: bool = True
     """False if the code itself raised."""

@@ -41,6 +41,8 @@ def is_model_file(name: str) -> bool:
 
 @dataclass(frozen=True)
 class Repository:
+    """A hub repository that `open_repository` has found fit to push to."""
+
     name: str
     run_id: str
     commit: str | None

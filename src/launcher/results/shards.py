@@ -13,13 +13,13 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 from torch import Tensor
-from transformers.core_model_loading import dot_natural_key, revert_weight_conversion
 
-from launcher.models.exact import exact_names
-from launcher.models.prequantized import stored_format
-from launcher.models.read_ahead import release_pages
-from launcher.models.scores import SCORE
-from launcher.models.stored import Source
+from launcher.compat.transformers import dot_natural_key, revert_weight_conversion
+from launcher.models.classifiers import SCORE
+from launcher.models.fp32_weights import exact_names
+from launcher.models.loading.prequantized import stored_format
+from launcher.models.loading.read_ahead import release_pages
+from launcher.models.loading.stored import Source
 from launcher.models.vocabulary import vocabulary_size, with_rows
 from launcher.plan.estimate.memory import SHARD_BYTES
 from launcher.results.trained import TrainedModel, read
@@ -29,6 +29,8 @@ _BY_TOKEN = re.compile(r".*(embed_tokens|head)\.weight")
 
 
 class ExportedTensors:
+    """Iterate over it for each key and tensor of an export. Each is worked out only when its turn comes."""
+
     def __init__(self, trained: TrainedModel, dtype: torch.dtype) -> None:
         self.trained, self.dtype, self.base = trained, dtype, trained.blueprint.base
         self.exact = exact_names(self.base) | {name for name, _ in self.base.named_buffers()}
@@ -48,7 +50,7 @@ class ExportedTensors:
     def _added(self) -> list[str]:
         """Weights that the base's files lack."""
         trained = self.trained
-        if trained.blueprint.head:
+        if not trained.blueprint.head.predicts_tokens:
             names = [f"{SCORE}.weight", trained.input_name]
         else:
             names = [trained.input_name, trained.head_name] if trained.unties_head else []
@@ -57,7 +59,7 @@ class ExportedTensors:
     def _of(self, source: Source) -> dict[str, Tensor]:
         trained = self.trained
         is_token_head = all(name.startswith(trained.head_name.removesuffix("weight")) for name in source.weights)
-        if trained.blueprint.head and is_token_head:
+        if not trained.blueprint.head.predicts_tokens and is_token_head:
             return {}
         dtype = self._dtype(source.keys[0], source.weights)
         if any(map(trained.is_changed, source.weights)):

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from launcher.errors import first_line
 from launcher.hardware.host import usable_cores
-from launcher.models.scores import SCORE
+from launcher.models.classifiers import SCORE
 from launcher.models.vocabulary import with_rows
 from launcher.noise import quiet_libraries
 from launcher.results.frugal import frugal_loading, frugal_passes

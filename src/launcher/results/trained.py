@@ -14,15 +14,15 @@ from torch import Tensor, nn
 from launcher.errors import Refusal
 from launcher.models.adapter_files import without_wrappers
 from launcher.models.adapters import TRAINED
-from launcher.models.deferred import Stored, sources_of, value_of
-from launcher.models.exact import exact_names
+from launcher.models.classifiers import SCORE
 from launcher.models.experts import take_over
-from launcher.models.load import build
-from launcher.models.prequantized import dequantised
+from launcher.models.fp32_weights import exact_names
+from launcher.models.loading.deferred import Stored, sources_of, value_of
+from launcher.models.loading.load import build
+from launcher.models.loading.prequantized import dequantised
+from launcher.models.loading.read_ahead import read_now
+from launcher.models.loading.stored import mapped_tensors, sources_for
 from launcher.models.quantize import as_quantized
-from launcher.models.read_ahead import read_now
-from launcher.models.scores import SCORE
-from launcher.models.stored import mapped_tensors, sources_for
 from launcher.models.vocabulary import embedding_names, has_tied_head, untie_head, vocabulary_size, with_rows
 from launcher.results.blueprint import Blueprint
 from launcher.results.rounding import stochastically_rounded
@@ -69,7 +69,7 @@ class TrainedModel:
             for name, weight in blueprint.inputs.adapter_weights().items():
                 self.replaced.setdefault(blueprint.rename(name), weight.clone)
                 shapes.setdefault(blueprint.rename(name), weight.shape)
-            if blueprint.head and f"{SCORE}.weight" not in self.replaced:
+            if not blueprint.head.predicts_tokens and f"{SCORE}.weight" not in self.replaced:
                 raise Refusal(f"{checkpoint} has no score head, so its run never trained one.", "Train it again.")
         own_rows = [shapes[name][0] for name in (self.input_name, self.head_name) if name in shapes]
         self.rows = max(*own_rows or [vocabulary_size(blueprint.base)], len(blueprint.tokenizer))
@@ -94,7 +94,7 @@ class TrainedModel:
     @property
     def unties_head(self) -> bool:
         """Whether the head can no longer be the embeddings. Merging an adapter into it would change them too."""
-        if self.blueprint.head or not self.config_ties_head:
+        if not self.blueprint.head.predicts_tokens or not self.config_ties_head:
             return False
         return self.head_name in self.adapters or self.input_name not in self.ties[self.head_name]
 

@@ -9,6 +9,8 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor, nn
 
+from launcher.compat.torch import is_persistent_buffer
+
 
 class SavedTensors(dcp.FileSystemReader):
     """A checkpoint's tensors by key. Its index is read once, however many are asked for."""
@@ -52,5 +54,5 @@ def persistent_buffers(model: nn.Module) -> dict[str, Tensor]:
         f"buffers.{prefix}{prefix and '.'}{name}": buffer
         for prefix, module in model.named_modules()
         for name, buffer in module.named_buffers(recurse=False)
-        if name not in module._non_persistent_buffers_set
+        if is_persistent_buffer(module, name)
     }

@@ -6,6 +6,7 @@ import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
@@ -18,6 +19,8 @@ MANIFEST = "checkpoint.json"
 
 
 class Counters(BaseModel):
+    """The loop's own state, which each checkpoint keeps."""
+
     step: int = 0
     updates: int = 0
     """Steps that changed the weights: AdamW's own count. The others were skipped by fp16's loss scaling."""
@@ -37,8 +40,12 @@ class Counters(BaseModel):
 
 
 class Manifest(BaseModel):
+    """`checkpoint.json`: all of a checkpoint that is not a tensor. It is written last."""
+
     format: int = CHECKPOINT_FORMAT
     counters: Counters
+    source_state: dict[str, Any] = {}
+    """The step source's, after this step."""
     seed: int
     """With the step and rank, it gives every random number generator's state."""
     precision: str
@@ -62,6 +69,8 @@ def file_check(path: Path) -> tuple[int, int]:
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """One `step-N` folder, which may be damaged."""
+
     path: Path
     step: int
 

@@ -14,7 +14,7 @@ from launcher.hardware.host import free_disk
 from launcher.plan.schema import Plan
 from launcher.render.files import GENERATED, Installation, generated_files
 from launcher.run.folder import RunFolder
-from launcher.schedulers.slurm.script import job_script
+from launcher.schedulers import scheduler_of
 from launcher.spec.schema import Spec
 from launcher.units import size
 
@@ -78,14 +78,16 @@ def new_folder(spec: Spec, label: str) -> RunFolder:
 
 
 def write_plan(folder: RunFolder, plan: Plan, with_job_script: bool = False) -> None:
-    """Otherwise a `job.sbatch` that is there stays as it is, since users edit it."""
-    script = job_script(plan, folder.path, sys.executable) if with_job_script else None
-    files = generated_files(plan, folder.path, this_installation(), script)
+    """Without `with_job_script`, one that is there stays as it is, since users edit it."""
+    files = generated_files(plan, folder.path, this_installation())
+    if with_job_script:
+        scheduler = scheduler_of(plan.spec.hardware)
+        files = {scheduler.script_name: scheduler.render(plan, folder.path, sys.executable)} | files
     try:
         folder.logs.mkdir(exist_ok=True)  # without it, a Slurm job dies with no log
         for name, text in files.items():
             write_atomically(folder.path / name, text)
-        for name in set(GENERATED) - files.keys() - {"job.sbatch"}:
+        for name in set(GENERATED) - files.keys():
             (folder.path / name).unlink(missing_ok=True)
     except OSError as error:
         raise Refusal(f"cannot write to {folder.path}: {error.strerror}.") from None

@@ -9,6 +9,8 @@ from launcher.units import counted
 
 
 class Answer(BaseModel):
+    """One generated answer, and its mark."""
+
     prompt: str
     expected: str
     answer: str
@@ -16,6 +18,8 @@ class Answer(BaseModel):
 
 
 class Evaluation(BaseModel):
+    """The metrics of one checkpoint on one set of examples."""
+
     step: int
     """0 is the untuned model."""
     data: str

@@ -11,16 +11,18 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ValidationError
 
+from launcher import migration
 from launcher.errors import Refusal, first_line
 from launcher.files import locked, write_atomically
 from launcher.plan.schema import PLAN_FORMAT, Plan
 from launcher.run.journal import Tail, newest_first
-from launcher.run.migration import migrated
 
 State = Literal["planned", "queued", "starting", "running", "stopped", "failed", "finished"]
 
 
 class Status(BaseModel):
+    """`status.json`: the state that was last written. `run/summary.py` checks it against what is alive."""
+
     format: int = 1
     state: State = "planned"
     steps: int | None = None
@@ -37,6 +39,8 @@ class Status(BaseModel):
 
 
 class RunFolder:
+    """The paths of one run, with its plan, its status and its locks."""
+
     def __init__(self, path: Path) -> None:
         self.path = Path(os.path.abspath(path))  # drops `..` but keeps links
         self.plan_file = self.path / "plan.json"
@@ -75,7 +79,8 @@ class RunFolder:
                 raise Refusal(
                     f"{self.plan_file} has format {version}, and this version reads {PLAN_FORMAT}. Upgrade launch."
                 )
-            return Plan.model_validate_json(json.dumps(migrated(saved)))
+            migration.plan(saved)
+            return Plan.model_validate_json(json.dumps(saved))
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise Refusal(f"cannot read {self.plan_file}: {first_line(error)}") from None
 

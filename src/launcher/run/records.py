@@ -14,6 +14,8 @@ _RESERVED = 2**15
 
 
 class Record(BaseModel):
+    """One rank's, in the current attempt."""
+
     rank: int
     host: str
     pid: int

@@ -23,7 +23,7 @@ def _smaller(plan: Plan) -> tuple[Plan, str] | None:
         reasons = plan.reasons | {"activation_checkpointing": reason + "fewer"}
         return plan.model_copy(
             update={"checkpointed_blocks": plan.model.blocks, "reasons": reasons}
-        ), "every block recomputed"
+        ), "gradient checkpointing in every block"
     if memory.tiled_mlp == "auto" and plan.model.can_tile and not plan.tiled_mlp:
         reasons = plan.reasons | {"tiled_mlp": reason + "whole ones"}
         return plan.model_copy(update={"tiled_mlp": True, "reasons": reasons}), "MLPs in tiles"

@@ -8,6 +8,7 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from launcher.data.formats import row_format_of
 from launcher.plan.schema import Plan
 from launcher.plan.wording import choices, overview
 from launcher.render import charts
@@ -31,7 +32,7 @@ _NOT_CURVES = {"step", "tokens", "targets", "seconds", "compute_seconds", "time"
 
 def _title(name: str, plans: list[Plan]) -> str:
     """A task's own metrics go by their own names."""
-    if name.endswith("accuracy") and all(plan.spec.chosen_objective.pairs for plan in plans):
+    if name.endswith("accuracy") and all(row_format_of(plan.spec).sequences == 2 for plan in plans):
         name = name.replace("accuracy", "preference_accuracy")
     words = ("evaluation " + name.removeprefix("eval_") if name.startswith("eval_") else name).replace("_", " ")
     return _CURVES.get(name) or words[:1].upper() + words[1:]

@@ -10,27 +10,18 @@ from launcher.plan.schema import Plan
 from launcher.run import base_weights
 from launcher.run.checkpoints import Manifest, list_checkpoints
 from launcher.run.folder import RunFolder
-from launcher.spec.complete import default_learning_rate, with_template_text
+from launcher.spec.complete import default_learning_rate
 from launcher.spec.dump import value_text
 from launcher.spec.keys import all_keys
-from launcher.spec.schema import Source, Spec
+from launcher.spec.schema import DATA_SOURCE_KEYS, EVAL_SOURCE_KEYS, Spec
 
 _FREE = (
-    *(
-        "hardware.",
-        "memory.",
-        "parallel.",
-        "speed.",
-        "checkpoint.",
-        *("eval.every", "eval.patience", "eval.score", "eval.pattern", "eval.max_tokens"),
-        "strategy",
-        "offload",
-        "output_dir",
-        "trackers",
-    ),
+    *("hardware.", "memory.", "parallel.", "speed.", "checkpoint.", "strategy", "offload", "output_dir", "trackers"),
+    *("eval.every", "eval.patience", "eval.score", "eval.pattern", "eval.max_tokens"),
     *("train.steps", "train.epochs", "model.trust_remote_code"),
     # Where the data lies may change; the tokens are compared instead.
-    *(f"{section}.{name}" for section in ("data", "eval") for name in Source.model_fields),
+    *DATA_SOURCE_KEYS,
+    *EVAL_SOURCE_KEYS,
     *("data.sources", "data.special_tokens", "data.too_long", "eval.keep_apart", "precision"),
 )
 _FIXED = (
@@ -67,7 +58,7 @@ def _shown(spec: Spec, name: str) -> str:
 
 def check_overrides(old: Spec, new: Spec, manifest: Manifest, allow_changes: bool) -> list[str]:
     """Refuse what would change the result, unless allowed. Returns the allowed changes, for the run's record."""
-    old, moved = with_template_text(old, missing_ok=True), base_weights.moved(old, new, manifest)
+    moved = base_weights.moved(old, new, manifest)
     changed = [name for name in _changed(old, new) if not name.startswith(_FREE) and name not in moved]
     if old.train.chosen_optimizer.shares_state_with(new.train.chosen_optimizer):
         changed = [name for name in changed if name != "train.optimizer"]

@@ -47,6 +47,8 @@ def _reaches(head: str, port: int) -> bool:
 
 
 class RollCall:
+    """One node's side of it. `answer` returns once all have checked in."""
+
     def __init__(self, folder: RunFolder, plan: Plan, head: str, port: int) -> None:
         self.folder, self.plan, self.head, self.port = folder, plan, head, port
         self.host = os.environ.get("SLURMD_NODENAME") or socket.gethostname()

@@ -2,7 +2,7 @@
 
 import math
 
-from launcher.data.order import Order
+from launcher.data.step_sources.base import StepSource
 from launcher.spec.quantities import period
 from launcher.spec.schema import Train
 
@@ -30,27 +30,25 @@ def learning_rate(train: Train, step: int, total_steps: int) -> float:
     return train.min_lr + (peak - train.min_lr) * shares[train.schedule]
 
 
-def is_due(interval: str, step: int, order: Order, seconds_since_last: float) -> bool:
+def is_due(interval: str, step: int, source: StepSource, seconds_since_last: float) -> bool:
     amount, unit = period(interval)
     if unit == "seconds":
         return seconds_since_last >= amount
-    steps = {"steps": 1, "epochs": order.steps_per_epoch, "runs": order.total_steps}[unit]
-    return step % max(1, order.train.counting.rounded(amount * steps)) == 0
+    steps = {"steps": 1, "epochs": source.steps_per_epoch, "runs": source.total_steps}[unit]
+    return step % max(1, source.spec.train.counting.rounded(amount * steps)) == 0
 
 
 def describe_extension(old: Train, new: Train, step: int, old_steps: int, new_steps: int) -> str:
-    rate, told = (
-        learning_rate(new, step + 1, new_steps),
-        f"The run now has {new_steps:,} steps instead of {old_steps:,}.",
-    )
+    lr = learning_rate(new, step + 1, new_steps)
+    told = f"The run now has {new_steps:,} steps instead of {old_steps:,}."
     if new.schedule == "constant":
-        return f"{told} The learning rate is constant, at {rate:.3g}."
+        return f"{told} The learning rate is constant, at {lr:.3g}."
     if new.decay_steps:
         return (
             f"{told} The {new.schedule} schedule still ends at step {new.decay_steps:,}; "
-            f"the next step's rate is {rate:.3g}."
+            f"the next step's learning rate is {lr:.3g}."
         )
     return (
         f"{told} The {new.schedule} schedule is stretched to the new end, so the learning rate goes from "
-        f"{learning_rate(old, step, old_steps):.3g} in step {step:,} to {rate:.3g} in the next."
+        f"{learning_rate(old, step, old_steps):.3g} in step {step:,} to {lr:.3g} in the next."
     )

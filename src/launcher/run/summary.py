@@ -13,11 +13,14 @@ from launcher.run.journal import Tail, count_true, newest_first
 from launcher.run.liveness import is_suspended
 from launcher.run.progress import RECENT_STEPS, Pace
 from launcher.run.records import read_records
-from launcher.schedulers.slurm import commands as slurm
+from launcher.schedulers import scheduler_of
+from launcher.schedulers.base import JobState
 from launcher.units import counted
 
 
 class Summary(BaseModel):
+    """What `launch status` shows, and `Run.status` returns."""
+
     path: str
     state: str
     job: str | None = None
@@ -71,14 +74,19 @@ def _suspended(folder: RunFolder) -> tuple[int, ...]:
     return tuple(filter(is_suspended, here))
 
 
+def job_state(folder: RunFolder) -> JobState | None:
+    """None unless the run has a job that has not ended."""
+    return scheduler_of(folder.plan().spec.hardware).state(folder.status().job)
+
+
 def summarise(folder: RunFolder) -> Summary:
     plan, status = folder.plan(), folder.status()
     lines = list(islice(newest_first(folder.metrics_file), RECENT_STEPS))[::-1]
     state, failure = status.state, status.failure
-    job_state = slurm.job_state(status.job)
-    if job_state and not job_state.startswith(("RUNNING", "COMPLETING")):
+    job = scheduler_of(plan.spec.hardware).state(status.job)
+    if job and not job.is_running:
         state = "queued"
-    elif not job_state and not folder.is_in_use():
+    elif not job and not folder.is_in_use():
         # The job may have ended, and written its last status, since that was read.
         status = folder.status()
         state, failure = status.state, status.failure
@@ -94,7 +102,7 @@ def summarise(folder: RunFolder) -> Summary:
     return Summary(
         path=str(folder.path),
         state=state,
-        job=status.job and f"{status.job}: {job_state or 'ended'}",
+        job=status.job and f"{status.job}: {job.text if job else 'ended'}",
         model=plan.model.name,
         method=plan.spec.method,
         objective=plan.spec.objective if plan.spec.model.name else plan.spec.task.class_name,

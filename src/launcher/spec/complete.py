@@ -12,7 +12,7 @@ from launcher.spec.secrets import refuse_secrets
 from launcher.spec.task_keys import check_task_keys
 from launcher.spec.yaml_file import LARGEST_FILE
 
-BUILT_IN_TEMPLATES = ("none", "chatml", "alpaca", "plain")
+BUILT_IN_TEMPLATES = ("chatml", "alpaca", "plain", "none")
 MOST_EPOCHS = 1_000_000
 
 
@@ -22,7 +22,7 @@ def complete(spec: Spec, saved: Spec | None = None) -> Spec:
     if (spec.train.epochs or 1) > MOST_EPOCHS and not (saved and saved.train.epochs == spec.train.epochs):
         raise Refusal(f"train.epochs is at most {MOST_EPOCHS:,}.", "For a longer run, give train.steps.")
     check_task_keys(spec)
-    return with_template_text(spec.replace(_defaults(spec) | _absolute_paths(spec)), missing_ok=saved is not None)
+    return _with_template_text(spec.replace(_defaults(spec) | _absolute_paths(spec)))
 
 
 def default_learning_rate(method: str) -> float:
@@ -76,16 +76,14 @@ def _absolute_paths(spec: Spec) -> dict[str, Any]:
     return changes
 
 
-def with_template_text(spec: Spec, missing_ok: bool = False) -> Spec:
+def _with_template_text(spec: Spec) -> Spec:
     """A template's file is read once, here. The run keeps the text, so what becomes of the file does not matter."""
     choice = spec.model.chat_template
     if choice is None or choice in BUILT_IN_TEMPLATES or _is_jinja(choice):
         return spec
     if not os.path.isfile(choice):
-        if missing_ok:
-            return spec
         raise Refusal(
-            f"model.chat_template={choice} is not a file or a template.", "Built in: chatml, alpaca, plain, none."
+            f"model.chat_template={choice} is not a file or a template.", f"Built in: {', '.join(BUILT_IN_TEMPLATES)}."
         )
     with open_text(Path(choice)) as file:
         text = file.read(LARGEST_FILE + 1)

@@ -1,18 +1,13 @@
-"""Recipe, hardware and overrides, composed by Hydra into one validated Spec."""
+"""Recipe, hardware and overrides, merged by Hydra's rules into one validated Spec."""
 
 import json
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from hydra import compose as hydra_compose
-from hydra import initialize
-from hydra.core.config_store import ConfigStore
-from hydra.core.global_hydra import GlobalHydra
-from hydra.errors import HydraException
-from omegaconf import OmegaConf, open_dict
+from hydra.core.utils import setup_globals
+from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from launcher.errors import Refusal, first_line
@@ -22,7 +17,7 @@ from launcher.spec.complete import complete, default_learning_rate
 from launcher.spec.keys import all_keys, find_key
 from launcher.spec.layers import COMMAND_LINE, Layer, Override, Pending, command_line_layer, escape, file_layer
 from launcher.spec.schema import Hardware, Spec, set_dotted
-from launcher.spec.task_keys import DEFAULT_METHODS, kind_name
+from launcher.spec.task_keys import default_method
 from launcher.spec.yaml_file import MOST_CHARACTERS
 
 
@@ -41,37 +36,37 @@ def _merge(arguments: Sequence[Override], base: Spec | None) -> Spec:
     start = base or Spec()
     if "hardware" in files:
         start = start.replace({"hardware": {}})
-    stack.order.append(stack.store(Layer(start.model_dump())))
+    stack.layers.append(stack.noted(Layer(start.model_dump())))
     if "recipe" in files:
-        stack.order.append(stack.store_file("recipe", library.find("recipe", files["recipe"])))
-    recipes_method, from_recipe = stack.method, stack.rate_origin
+        stack.layers += stack.read("recipe", library.find("recipe", files["recipe"]))
+    recipes_method, from_recipe = stack.method, stack.lr_origin
     if "hardware" in files or base is None:
-        stack.order.append(stack.store_file("hardware", library.find("hardware", files.get("hardware", "auto"))))
+        stack.layers += stack.read("hardware", library.find("hardware", files.get("hardware", "auto")))
     for group, name in files.items():
         if group not in ("recipe", "hardware"):
-            stack.order.append(stack.store_file(group, library.find(group, name)))
+            stack.layers += stack.read(group, library.find(group, name))
     stack.given -= set(overrides.removed)
-    stack.order.append(stack.store(overrides))
+    stack.layers.append(stack.noted(overrides))
     spec = stack.compose(overrides)
     if "method" not in stack.given and (base is None or "method" in overrides.removed):
-        spec = spec.replace({"method": DEFAULT_METHODS[kind_name(spec)]})
-    if recipes_method and from_recipe and from_recipe == stack.rate_origin:
-        spec = _with_rate_for_method(spec, recipes_method, scales_floor="train.min_lr" not in overrides.origins)
+        spec = spec.replace({"method": default_method(spec)})
+    if recipes_method and from_recipe and from_recipe == stack.lr_origin:
+        spec = _with_lr_for_method(spec, recipes_method, scales_floor="train.min_lr" not in overrides.origins)
     return spec
 
 
-def _with_rate_for_method(spec: Spec, chosen_for: str, scales_floor: bool) -> Spec:
+def _with_lr_for_method(spec: Spec, chosen_for: str, scales_floor: bool) -> Spec:
     """A recipe's learning rate is for its own method. An adapter's would wreck a model that is tuned in full."""
     factor, train = default_learning_rate(spec.method) / default_learning_rate(chosen_for), spec.train
     if factor == 1 or not train.lr:
         return spec
-    rate, floor = (float(f"{each * factor:.6g}") for each in (train.lr, train.min_lr))
+    lr, floor = (float(f"{each * factor:.6g}") for each in (train.lr, train.min_lr))
     print(
-        f"The recipe's train.lr={train.lr:g} is for method={chosen_for}, so method={spec.method} gets {rate:g}. "
+        f"The recipe's train.lr={train.lr:g} is for method={chosen_for}, so method={spec.method} gets {lr:g}. "
         "Set train.lr to choose another.",
         file=sys.stderr,
     )
-    return spec.replace({"train.lr": rate, "train.min_lr": floor if scales_floor else train.min_lr})
+    return spec.replace({"train.lr": lr, "train.min_lr": floor if scales_floor else train.min_lr})
 
 
 def label(arguments: Sequence[Override]) -> str:
@@ -80,79 +75,62 @@ def label(arguments: Sequence[Override]) -> str:
     return Path(recipe).stem if recipe else "run"
 
 
-@contextmanager
-def _own_hydra() -> Iterator[None]:
-    """The script that calls may be a Hydra application itself, and Hydra allows one at a time."""
-    callers, GlobalHydra.instance().hydra = GlobalHydra.instance().hydra, None
-    try:
-        with initialize(version_base="1.3", config_path=None):
-            yield
-    finally:
-        GlobalHydra.instance().hydra = callers
-
-
 def _remove_open_values(composed: Any, name: str, overrides: Layer) -> None:
     """For `~task.args` or `~task.args.NAME`. Merging can only add to a mapping."""
     if (key := find_key(name, COMMAND_LINE)).is_open:
         parent = key.name if name == key.name else name.rpartition(".")[0]
         if OmegaConf.is_dict(mapping := OmegaConf.select(composed, parent)):
-            with open_dict(mapping):
-                for inner in list(mapping):
-                    dotted = f"{parent}.{inner}"
-                    is_set_anew = any(f"{each}.".startswith(f"{dotted}.") for each in overrides.values)
-                    if name in (key.name, dotted) and not is_set_anew:
-                        del mapping[inner]
+            for inner in list(mapping):
+                dotted = f"{parent}.{inner}"
+                is_set_anew = any(f"{each}.".startswith(f"{dotted}.") for each in overrides.values)
+                if name in (key.name, dotted) and not is_set_anew:
+                    del mapping[inner]
 
 
 class _Stack:
-    """Checked layers in Hydra's config store, so that files need no Hydra headers and users' files win."""
+    """Checked layers in the order in which they are merged, and where some of their values came from."""
 
     def __init__(self) -> None:
-        self.order: list[str] = []
-        self.stored = 0
+        self.layers: list[dict[str, Any]] = []
         self.pending: dict[str, str] = {}
+        """The origin of each value that has an interpolation."""
         self.given: set[str] = set()
         self.method: str | None = None
-        self.rate_origin: str | None = None
+        self.lr_origin: str | None = None
         """Where `train.lr` was last set."""
 
-    def store(self, layer: Layer, defaults: Sequence[str] = ()) -> str:
+    def noted(self, layer: Layer) -> dict[str, Any]:
+        """Notes what the layer sets, and returns it as a tree."""
         tree: dict[str, Any] = {}
         self.given.update(layer.origins)
-        self.rate_origin = layer.origins.get("train.lr", self.rate_origin)
+        self.lr_origin = layer.origins.get("train.lr", self.lr_origin)
         if isinstance(method := layer.values.get("method"), str) and "method" in layer.origins:
             self.method = method
         for name, value in layer.values.items():
             if isinstance(value, Pending):
                 self.pending[name] = layer.origins[name]
             set_dotted(tree, name, value.raw if isinstance(value, Pending) else escape(value))
-        if defaults:
-            tree["defaults"] = list(defaults)
-        self.stored += 1
-        name = f"launch_layer_{self.stored}"
-        try:
-            ConfigStore.instance().store(name=name, node=tree, package="_global_")
-        except OmegaConfBaseException as error:
-            raise self._bad_interpolation(error) from None
-        return name
+        return tree
 
-    def store_file(self, kind: str, path: Path, children: tuple[Path, ...] = ()) -> str:
+    def read(self, kind: str, path: Path, children: tuple[Path, ...] = ()) -> list[dict[str, Any]]:
+        """A file and those of its `defaults:`, in Hydra's order. The file comes last, unless `_self_` places it."""
         if path in children:
             raise Refusal(f"{path} includes itself through `defaults:`.", " -> ".join(map(str, (*children, path))))
-        layer = file_layer(kind, path)
-        defaults = [
-            name
-            if name == "_self_"
-            else self.store_file(group, library.find(group, name, path, group == kind), (*children, path))
-            for group, name in dict.fromkeys([*layer.defaults, (kind, "_self_")])
-        ]
-        return self.store(layer, defaults)
+        layer, own_place = file_layer(kind, path), 0
+        trees: list[dict[str, Any]] = []
+        for group, name in dict.fromkeys([*layer.defaults, (kind, "_self_")]):
+            if name == "_self_":
+                own_place = len(trees)
+            else:
+                trees += self.read(group, library.find(group, name, path, group == kind), (*children, path))
+        trees.insert(own_place, self.noted(layer))
+        return trees
 
     def compose(self, overrides: Layer) -> Spec:
-        root = self.store(Layer(), [*self.order, "_self_"])
+        if not OmegaConf.has_resolver("now"):
+            setup_globals()  # Hydra's resolvers, such as ${now:%Y}
         try:
-            with _own_hydra():
-                composed = hydra_compose(config_name=root)
+            composed = OmegaConf.merge(*self.layers)
             for name in overrides.removed:
                 self.pending.pop(name, None)
                 _remove_open_values(composed, name, overrides)
@@ -162,7 +140,7 @@ class _Stack:
                     raise OverLimit(f"more than {MOST_CHARACTERS:,} characters")
         except OverLimit as error:
             raise Refusal(f"the settings take {error} to expand.", "Look for ${…} that multiply each other.") from None
-        except (HydraException, OmegaConfBaseException) as error:
+        except OmegaConfBaseException as error:
             raise self._bad_interpolation(error) from None
         for key in all_keys().values():
             value = tree

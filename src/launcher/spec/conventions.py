@@ -9,6 +9,8 @@ ConventionName = Literal["launch", "axolotl", "llama_factory"]
 
 @dataclass(frozen=True)
 class Convention:
+    """One value of `train.convention`. The defaults are our own."""
+
     warms_up_from_zero: bool = False
     """Whether step 1 has a rate of 0, as in transformers' schedules."""
     rounds_warmup_down: bool = False

@@ -37,6 +37,8 @@ def _describe(annotation: Any) -> list[str]:
 
 @dataclass(frozen=True)
 class Key:
+    """One key, such as `train.lr`. `read` turns what a user typed into its value."""
+
     name: str
     annotation: Any
     default: Any

@@ -10,7 +10,7 @@ from typing import Any
 from launcher.errors import Refusal
 from launcher.spec.keys import NULLS, SOURCES, all_keys, find_key, keys_under, read_untyped
 from launcher.spec.library import is_global, is_group
-from launcher.spec.schema import RECIPE_FORMAT, Source
+from launcher.spec.schema import DATA_SOURCE_KEYS, RECIPE_FORMAT, Source
 from launcher.spec.yaml_file import Entry, bare, read_mapping
 
 Override = str | tuple[str, Any]
@@ -23,7 +23,7 @@ EITHER_OR = (
     ("data.path", SOURCES),
 )
 FILE_KEYS = ("task.target", "data.path", "eval.path", "model.chat_template")
-_SOURCE_KEYS = [*(f"data.{name}" for name in Source.model_fields), "eval.split"]
+_SOURCE_KEYS = [*DATA_SOURCE_KEYS, "eval.split"]
 # Keys that describe one source, and mean nothing for the next.
 _FOLLOWS = {
     "data.path": _SOURCE_KEYS,
@@ -53,6 +53,8 @@ def escape(value: Any) -> Any:
 
 @dataclass
 class Layer:
+    """Dotted keys with their values, and the file and line that each came from."""
+
     values: dict[str, Any] = field(default_factory=dict)
     origins: dict[str, str] = field(default_factory=dict)
     defaults: list[tuple[str, str]] = field(default_factory=list)
@@ -85,7 +87,7 @@ class Layer:
         else:
             raise Refusal(f"{where}: set these one by one, as {name}.NAME=VALUE.")
 
-    def settle(self, same_data: bool = False) -> "Layer":
+    def with_resets(self, same_data: bool = False) -> "Layer":
         """Make this layer also undo what it replaces, so that plain merging gives the right answer."""
         for pair in EITHER_OR:
             chosen = [name for name in pair if self.values.get(name)]
@@ -133,7 +135,7 @@ def command_line_layer(arguments: Sequence[Override], same_data: bool = False) -
             COMMAND_LINE,
             interpolate=False,
         )
-    return layer.settle(same_data), files
+    return layer.with_resets(same_data), files
 
 
 def _typed_value(argument: str) -> str:
@@ -195,4 +197,4 @@ def file_layer(group: str, path: Path) -> Layer:
                 "Put this in ./conf/hardware/NAME.yaml and pass hardware=NAME, or set it on the command line.",
             )
         layer.set(name, beside(path, name, bare(entry.value)), where, interpolate=True)
-    return layer.settle()
+    return layer.with_resets()

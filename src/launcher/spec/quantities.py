@@ -13,6 +13,8 @@ _SECONDS = {"s": 1, "sec": 1, "min": 60, "h": 3600}
 
 
 class Period(NamedTuple):
+    """An interval, parsed. A percentage is a share of `runs`."""
+
     amount: float
     unit: Literal["steps", "epochs", "seconds", "runs"]
 

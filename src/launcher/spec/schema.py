@@ -62,6 +62,8 @@ Target = Annotated[Text, AfterValidator(_target), Expects("a name, or a regular 
 
 
 class Model(Section):
+    """The model to start from, and its tokenizer."""
+
     name: Text | None = None
     """Hub id or local folder of a causal language model, or of a multimodal one to tune on text."""
     revision: Text | None = None
@@ -104,6 +106,8 @@ class Model(Section):
 
 
 class Lora(Section):
+    """The adapters, for every method but `full`."""
+
     r: Count = 16
     """Rank."""
     alpha: Positive = 32.0
@@ -125,6 +129,8 @@ class Lora(Section):
 
 
 class TaskChoice(Section):
+    """A user's own `Task`, in place of the built-in one."""
+
     target: Text | None = None
     """`file.py:Class` or `module:Class`: a `Task` with its own model, examples and loss."""
     args: dict[str, Any] = Field(default_factory=dict)
@@ -140,6 +146,8 @@ class TaskChoice(Section):
 
 
 class Source(Section):
+    """Where rows come from, and how their fields are read. `data` and `eval` both have these keys."""
+
     path: Text | None = None
     """File, folder, glob or hub id. A new path drops the config, split and fields inherited with the old one."""
     config: Text | None = None
@@ -182,12 +190,20 @@ class Source(Section):
     """How the files' bytes become text, such as `cp1250` or `shift_jis`. `auto` guesses, and says so."""
 
 
+DATA_SOURCE_KEYS = [f"data.{name}" for name in Source.model_fields]
+EVAL_SOURCE_KEYS = [f"eval.{name}" for name in Source.model_fields]
+
+
 class WeightedSource(Source):
+    """One entry of `data.sources`."""
+
     weight: Positive | None = None
     """This source's share of each epoch's examples, relative to the others'."""
 
 
 class Data(Source):
+    """The training data, and what of it is trained."""
+
     sources: Annotated[tuple[WeightedSource, ...], Expects("a list of mappings")] = ()
     """Several sources in place of `data.path`. Each takes the keys above, and a `weight`: its share of an epoch."""
     max_length: Annotated[int, Field(ge=2, le=2**24), Expects("a whole number, 2 or more")] = 1024
@@ -221,6 +237,8 @@ class Data(Source):
 
 
 class Eval(Source):
+    """What is evaluated, and how."""
+
     path: Text | None = None
     """Evaluation data of its own. It has the training data's field names, unless any `eval.*_field` is set."""
     config: Text | None = None
@@ -262,6 +280,8 @@ class Eval(Source):
 
 
 class Train(Section):
+    """The batch, the length of the run, the schedule and the optimizer."""
+
     global_batch_size: Count | None = None
     """Examples in one optimizer step over all devices. 8 if neither batch key is set."""
     global_batch_tokens: Count | None = None
@@ -317,6 +337,8 @@ class Train(Section):
 
 
 class Checkpoint(Section):
+    """When to save, and what to keep."""
+
     every: Interval = "30min"
     """How often to save, besides on a stop and after the last step."""
     keep: Count = 2
@@ -326,16 +348,18 @@ class Checkpoint(Section):
 
 
 class Memory(Section):
+    """Ways to fit. None changes the result."""
+
     activation_checkpointing: Auto | bool = "auto"
-    """Recompute each block in the backward pass. `auto`: only where needed to fit."""
+    """Gradient checkpointing: run each block again in the backward pass. `auto`: only where needed to fit."""
     activation_offload: Auto | bool = "auto"
-    """Keep the recomputed blocks' inputs in host RAM. `auto`: only where needed to fit."""
+    """Keep the checkpointed blocks' inputs in host RAM. `auto`: only where needed to fit."""
     tiled_mlp: Auto | bool = "auto"
     """Run each MLP on an eighth of the tokens at a time. `auto`: where that is the cheapest way to fit."""
     chunked_loss: Auto | bool = "auto"
     """Compute the loss a few target tokens at a time. `auto`: wherever it equals the model's own."""
     packing: Auto | bool = "auto"
-    """Join examples without padding. `auto`: wherever that equals running each alone."""
+    """Sequence packing: examples go end to end, with no padding. `auto`: wherever that equals running each alone."""
     micro_batch_tokens: Auto | Count = "auto"
     """Most tokens in one forward pass on one device. A longer example goes alone."""
     must_fit: bool = True
@@ -343,11 +367,15 @@ class Memory(Section):
 
 
 class Parallel(Section):
+    """How one sequence is split over devices."""
+
     context: Auto | Count = "auto"
     """How many devices share each sequence. `auto`: whatever is cheapest and fits; 1 for short examples."""
 
 
 class Speed(Section):
+    """Faster kernels. They change the result only by rounding."""
+
     fused: Auto | bool = "auto"
     """Fuse kernels, where that proves right at start-up. `auto`: where it is faster too, and on a CPU only LoRA's."""
     flash_attention: bool = True
@@ -361,6 +389,8 @@ class Speed(Section):
 
 
 class Slurm(Section):
+    """A site's settings for `launch submit`."""
+
     partition: Word | None = None
     """sbatch's `--partition`."""
     account: Word | None = None
@@ -388,6 +418,8 @@ class Slurm(Section):
 
 
 class Hardware(Section):
+    """What to train on. A recipe cannot set these."""
+
     nodes: Auto | Count = "auto"
     """Machines. `auto`: those of the Slurm allocation, or one."""
     devices_per_node: Auto | Count = "auto"
@@ -432,6 +464,8 @@ class Hardware(Section):
 
 
 class Spec(Section):
+    """A recipe, hardware and overrides in one, validated and frozen. It says what is wanted, and the `Plan` how."""
+
     output_dir: Text | None = None
     """The run folder. By default a new one under `hardware.runs_dir`."""
     method: Method = "lora"

@@ -1,26 +1,28 @@
-"""Which kind of task a recipe names, and which keys that kind reads. `train/kinds/` holds the rest of each kind."""
-
-from typing import Literal
+"""Which keys the built-in task reads, and which a user's own `Task` does."""
 
 from launcher.errors import Refusal
 from launcher.spec.keys import all_keys, keys_under
-from launcher.spec.schema import OBJECTIVE_SECTIONS, Source, Spec
-
-KindName = Literal["language", "own"]
-DEFAULT_METHODS: dict[KindName, str] = {"language": "lora", "own": "full"}
+from launcher.spec.schema import DATA_SOURCE_KEYS, EVAL_SOURCE_KEYS, OBJECTIVE_SECTIONS, Source, Spec
 
 
-def kind_name(spec: Spec) -> KindName:
-    return "own" if spec.task.target else "language"
+def is_own_task(spec: Spec) -> bool:
+    return spec.task.target is not None
+
+
+def default_method(spec: Spec) -> str:
+    return "full" if is_own_task(spec) else "lora"
 
 
 def check_task_keys(spec: Spec) -> None:
     if spec.memory.activation_offload is True and spec.memory.activation_checkpointing is False:
         raise Refusal(
-            "memory.activation_offload moves the inputs of recomputed blocks, and no block is recomputed.",
+            "memory.activation_offload moves the inputs of checkpointed blocks, and no block is checkpointed.",
             "Use memory.activation_checkpointing=auto.",
         )
-    {"language": _check_language_model, "own": _check_own_task}[kind_name(spec)](spec)
+    if is_own_task(spec):
+        _check_own_task(spec)
+    else:
+        _check_language_model(spec)
 
 
 def _changed(spec: Spec, names: list[str]) -> list[str]:
@@ -30,7 +32,7 @@ def _changed(spec: Spec, names: list[str]) -> list[str]:
 def _check_own_task(spec: Spec) -> None:
     unread = [key for section in ("model", "data", *OBJECTIVE_SECTIONS) for key in keys_under(section)]
     unread += ["objective", "reference", "memory.chunked_loss", "memory.packing"]
-    unread += [f"eval.{name}" for name in Source.model_fields]
+    unread += EVAL_SOURCE_KEYS
     unread += ["speed.fused"] if spec.speed.fused is True else []
     if spec.speed.liger:
         raise Refusal("speed.liger works only for the built-in task, on CUDA.", "Remove it.")
@@ -56,9 +58,9 @@ def _check_language_model(spec: Spec) -> None:
     if spec.reference and not spec.needs_reference:
         raise Refusal("reference is set, but nothing would use it.", "Add kl.beta=0.1 or objective=dpo, or remove it.")
     objective = spec.chosen_objective
-    # Released recipes may set dpo.beta under any objective.
     others = [key for name in OBJECTIVE_SECTIONS if name not in objective.sections for key in keys_under(name)]
-    if key := next((each for each in _changed(spec, others) if each != "dpo.beta"), None):
+    if ignored := _changed(spec, others):
+        key = ignored[0]
         own = [each for name in objective.sections for each in keys_under(name)]
         raise Refusal(
             f"{key} would have no effect under objective={spec.objective}.",
@@ -76,14 +78,14 @@ def _check_language_model(spec: Spec) -> None:
             "Use method=full, or choose layers with lora.targets and lora.also_train.",
         )
     sources = spec.data.sources
-    if sources and (ignored := _changed(spec, [f"data.{name}" for name in Source.model_fields])):
+    if sources and (ignored := _changed(spec, DATA_SOURCE_KEYS)):
         raise Refusal(f"{ignored[0]} belongs to data.path, and data.sources is in use.", "Set it in a source's entry.")
     if len({source.weight is None for source in sources}) > 1:
         raise Refusal("some of data.sources have a weight and some do not.", "Weigh all, or none to use each row once.")
     for source in spec.data.entries:
         _check_fields(source, "data")
     _check_fields(spec.eval, "eval")
-    if not spec.eval.is_named and (ignored := _changed(spec, [f"eval.{name}" for name in Source.model_fields])):
+    if not spec.eval.is_named and (ignored := _changed(spec, EVAL_SOURCE_KEYS)):
         raise Refusal(f"{ignored[0]} says how to read the evaluation's own data, and there is none.", "Set eval.path.")
 
 

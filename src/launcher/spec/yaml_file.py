@@ -27,6 +27,8 @@ class InBrackets(list[Any]):
 
 @dataclass(frozen=True)
 class Entry:
+    """A value, with the line of its key."""
+
     value: Any
     line: int
 

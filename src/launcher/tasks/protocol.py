@@ -12,6 +12,9 @@ if TYPE_CHECKING:
     import torch
     from torch import Tensor, nn
 
+    from launcher.data.step_sources.base import Selection, StepSource
+    from launcher.spec.schema import Spec
+
 Split = Literal["train", "eval"]
 Measure = Callable[[list[Any], Sequence[int]], dict[str, float]]
 """Runs examples of the given sizes over all ranks with no gradient, and gives the means of what `loss` returns."""
@@ -74,6 +77,10 @@ class Task(ABC):
         """Called on every rank with all the examples of a step or an evaluation, for what needs more than a batch."""
         return None
 
+    def preview(self, split: Split, examples: Selection, measure: Measure) -> None:
+        """What the loop calls. Override it in place of `before_passes` for examples that a step source made anew."""
+        self.before_passes(split, examples.indices.tolist(), measure)
+
     def metrics(self, means: dict[str, Any]) -> dict[str, float]:
         """What to log, from `loss`'s sums over a step or an evaluation, each divided by its count.
 
@@ -96,6 +103,12 @@ class Task(ABC):
         """To mix sources: for each run of consecutive training examples, its length and its weight."""
         return ()
 
+    def step_source(self, examples: Selection, spec: Spec) -> StepSource:
+        """What gives each step its share of these training examples. By default, shuffled epochs."""
+        from launcher.data.step_sources.indexed import Indexed
+
+        return Indexed(examples, spec, self.mixture())
+
     def fingerprint(self) -> str:
         """Changes when the training data does, which stops a resume. By default from all sizes and a sample."""
         return self._digest("train")
@@ -106,7 +119,8 @@ class Task(ABC):
 
     def _digest(self, split: Split) -> str:
         from torch import Tensor
-        from torch.utils._pytree import tree_leaves
+
+        from launcher.compat.torch import tree_leaves
 
         examples = self.examples(split)
         digest = hashlib.sha256(array("q", self.sizes(split)).tobytes())

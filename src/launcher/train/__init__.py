@@ -1,1 +1,1 @@
-"""The worker, and the kinds of task that it trains."""
+"""The worker: the loop, the strategies and checkpoints."""

@@ -4,6 +4,7 @@ import shutil
 import warnings
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch.distributed.checkpoint as dcp
 
@@ -19,6 +20,8 @@ from launcher.train.writer import BoundedWriter
 
 
 class Checkpointer:
+    """Saves, finds and restores one run's checkpoints. Every rank makes each call."""
+
     def __init__(
         self,
         strategy: Strategy,
@@ -53,7 +56,7 @@ class Checkpointer:
         if self.group.is_first:
             shutil.rmtree(partial)
 
-    def save(self, counters: Counters) -> None:
+    def save(self, counters: Counters, source_state: dict[str, Any]) -> None:
         """Into a hidden folder, which is renamed once every file is on disk. Only then do old ones go."""
         final, group, spec = checkpoint_path(self.folder, counters.step), self.group, self.plan.spec
         partial, outputs = partial_path(final), self.outputs()
@@ -63,6 +66,7 @@ class Checkpointer:
         if group.is_first:
             manifest = Manifest(
                 counters=counters,
+                source_state=source_state,
                 seed=spec.train.seed,
                 precision=self.plan.precision,
                 optimizer_layout=spec.train.chosen_optimizer.state_layout(self.plan.mesh),

@@ -1,4 +1,4 @@
-"""All that differs between CUDA and the CPU."""
+"""Taking a card, or the CPU, and measuring its memory."""
 
 import resource
 
@@ -18,6 +18,8 @@ def configure_cuda(tf32: bool) -> None:
 
 
 class Device:
+    """This rank's card or CPU. Making it selects the card, and checks it against the plan."""
+
     def __init__(self, plan: Plan, mine: RankPlan) -> None:
         self.is_cuda = plan.device_type == "cuda"
         self.torch = torch.device("cuda", mine.local_rank) if self.is_cuda else torch.device("cpu")

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from launcher.compat.torch import process_groups
 from launcher.errors import RunError
 from launcher.hardware.network import check_interface, interface_towards
 from launcher.plan.schema import Plan
@@ -51,7 +52,7 @@ class Group:
 
     def leave_hangs_to_the_watchdog(self) -> None:
         """torch's own time limits run on while a job is suspended. FSDP and DeepSpeed make groups with their own."""
-        for group in dist.distributed_c10d._world.pg_map:
+        for group in process_groups():
             group.set_timeout(_LONGEST_SUSPENSION)
 
     @property
@@ -78,10 +79,8 @@ class Group:
     def test_all_reduce(self) -> float:
         """Seconds for one all-reduce on the devices, whose result is checked. The first only opens the connections."""
         for _ in range(2):
-            values, started = (
-                torch.full((_TEST_ELEMENTS,), self.rank + 1.0, device=self.device.torch),
-                time.perf_counter(),
-            )
+            values = torch.full((_TEST_ELEMENTS,), self.rank + 1.0, device=self.device.torch)
+            started = time.perf_counter()
             dist.all_reduce(values)
             if not bool((values == self.size * (self.size + 1) / 2).all()):
                 raise RunError(

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from launcher.compat.torch import foreach_norm
+
 _ROW = 4096
 
 
@@ -21,5 +23,5 @@ def sum_of_squares(tensors: list[Tensor]) -> Tensor:
     others = [each for each in tensors if not each.is_cpu or each.numel() <= 16 * _ROW]
     squares = [_squares_on_cpu(each) for each in large]
     if others:
-        squares.append(torch.stack(torch._foreach_norm(others, 2, dtype=torch.float32)).double().square())
+        squares.append(torch.stack(foreach_norm(others, 2, dtype=torch.float32)).double().square())
     return torch.cat(squares).sum()

@@ -11,7 +11,9 @@ from launcher.spec.schema import Train
 _LR_RATIO = "lr_ratio"
 
 
-class Trained(NamedTuple):
+class TrainedTensor(NamedTuple):
+    """What the optimizer is given, with what decides its parameter group."""
+
     tensor: Tensor
     """A parameter, or this rank's shard of it."""
     dimensions: int
@@ -20,7 +22,7 @@ class Trained(NamedTuple):
     lr_ratio: float = 1.0
 
 
-def make_optimizer(train: Train, tensors: list[Trained]) -> torch.optim.Optimizer:
+def make_optimizer(train: Train, tensors: list[TrainedTensor]) -> torch.optim.Optimizer:
     keeps_embeddings_exact = bool(train.chosen_optimizer.opaque_format) and train.exact_embedding_state
     groups: dict[tuple[float, bool, float], list[Tensor]] = {}
     for tensor, dimensions, is_embedding, lr_ratio in tensors:
@@ -45,9 +47,9 @@ def clear_moments(optimizer: torch.optim.Optimizer, names: tuple[str, ...]) -> N
             state[name].zero_()
 
 
-def set_learning_rate(optimizer: torch.optim.Optimizer, rate: float) -> None:
+def set_learning_rate(optimizer: torch.optim.Optimizer, lr: float) -> None:
     for group in optimizer.param_groups:
-        group["lr"] = rate * group[_LR_RATIO]
+        group["lr"] = lr * group[_LR_RATIO]
 
 
 def set_update_count(optimizer: torch.optim.Optimizer, updates: int) -> None:

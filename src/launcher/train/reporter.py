@@ -15,6 +15,8 @@ _SETTLED = 6  # steps after which the speed is known
 
 
 class Reporter:
+    """Every rank calls it, and only the first writes."""
+
     def __init__(self, folder: RunFolder, say: Callable[[str], None], is_first: bool) -> None:
         self.folder, self._say, self.is_first = folder, say, is_first
         self.pace = Pace(0)

@@ -28,6 +28,8 @@ _COLLECTIVE = re.compile(r"torch/distributed/|torch/nn/parallel/|torch/autograd/
 
 
 class Watchdog:
+    """The worker calls `enter` for each phase and `heartbeat` as it gets on. Too long a silence is a hang."""
+
     def __init__(self, folder: RunFolder, plan: Plan, rank: int) -> None:
         self.folder = folder
         self.timeout = seconds(plan.spec.hardware.hang_timeout)

@@ -8,14 +8,16 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
+from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from launcher.errors import RunError
 from launcher.files import building_folder, write_atomically
 from launcher.models.blocks import find_blocks
-from launcher.models.place import Placement
+from launcher.models.loading.place import Placement
 from launcher.models.quantize import FORMATS
+from launcher.models.with_loss import ModelWithLoss
 from launcher.plan.schema import Plan
 from launcher.render.deepspeed import INITIAL_SCALE_POWER
 from launcher.results.card import write_card
@@ -25,19 +27,19 @@ from launcher.run.results import remove_earlier_results, worse_than_untuned
 from launcher.run.resume import check_checkpoint
 from launcher.run.trackers import tracking
 from launcher.spec.quantities import seconds
+from launcher.tasks import kind_of
 from launcher.tasks.protocol import Task
-from launcher.tasks.root import ModelWithLoss
 from launcher.tasks.seeds import seed_everything
-from launcher.train.blocks import prepare_blocks
 from launcher.train.checkpoint import Checkpointer
 from launcher.train.group import Group
-from launcher.train.kinds import kind_of
 from launcher.train.loop import Loop
 from launcher.train.proof import ParameterSizes, prove_placement
 from launcher.train.reporter import Reporter
 from launcher.train.strategies import make_strategy
 from launcher.train.strategies.base import Strategy
 from launcher.train.watchdog import SLOW_PHASES, Watchdog
+from launcher.transforms import Transforms
+from launcher.transforms.base import Settings
 
 
 def join(plan: Plan, watchdog: Watchdog) -> Group:
@@ -64,14 +66,43 @@ def _check_agreement(group: Group, watchdog: Watchdog, what: str, value: str) ->
         )
 
 
+def _beat_both_ways(heartbeat: Callable[[], None], block: nn.Module, inputs: Any, outputs: Any) -> None:
+    """One pass over a very long sequence can outlast `hardware.hang_timeout`."""
+    heartbeat()
+    hidden = outputs[0] if isinstance(outputs, tuple) else outputs
+    if isinstance(hidden, Tensor) and hidden.grad_fn:
+        hidden.grad_fn.register_prehook(lambda _: heartbeat())
+
+
+def _transforms(task: Task, model: nn.Module, strategy: Strategy) -> Transforms:
+    plan = strategy.plan
+    settings = Settings(
+        device=strategy.group.device.torch,
+        dtype=strategy.compute_dtype,
+        quantized=FORMATS.get(plan.spec.method),
+        packs_bytes=strategy.packs_bytes,
+        liger=plan.spec.speed.liger,
+        fused=plan.fused,
+        tiled=task.tokenwise(model) if plan.tiled_mlp else (),
+        compile=plan.spec.speed.compile,
+        checkpointed_blocks=plan.checkpointed_blocks,
+        offloaded_blocks=plan.offloaded_blocks,
+    )
+    return Transforms(settings)
+
+
 def _load(task: Task, strategy: Strategy, reporter: Reporter, watchdog: Watchdog) -> None:
+    """Build the model, transform it, place and shard it a block at a time, and compare the outcome with the plan."""
     plan, spec, device = strategy.plan, strategy.plan.spec, strategy.group.device
     seed_everything(spec.train.seed)
     model = kind_of(spec).build_model(task, spec)
+    transforms = _transforms(task, model, strategy)
+    transforms.apply(model)
     root = ModelWithLoss(task.loss, model, device.torch, strategy.compute_dtype).train()
     strategy.adopt(root, task.may_skip_parameters)
     blocks, sizes = find_blocks(model), ParameterSizes(plan.shard_size)
-    prepare_blocks(plan, blocks, task.tokenwise(model), device.torch, watchdog.heartbeat)
+    for block in blocks.values():
+        block.register_forward_hook(partial(_beat_both_ways, watchdog.heartbeat))
 
     def placed(unit: nn.Module, parameters: list[nn.Parameter]) -> None:
         if spec.lora.dora and not spec.model.adapter:
@@ -83,9 +114,7 @@ def _load(task: Task, strategy: Strategy, reporter: Reporter, watchdog: Watchdog
             strategy.shard(unit)
         watchdog.heartbeat()
 
-    placement = Placement(
-        device.torch, strategy.compute_dtype, strategy.trained_dtype, FORMATS.get(spec.method), strategy.packs_bytes
-    )
+    placement = Placement(device.torch, strategy.compute_dtype, strategy.trained_dtype, transforms.convert)
     placement.apply(model, list(blocks.values()), placed)
     strategy.wrap()
     strategy.group.leave_hangs_to_the_watchdog()
@@ -141,7 +170,9 @@ def train_steps(
     if group.is_first and (changes or not checkpoint or not folder.inputs.is_dir()):
         kind.save_inputs(folder, plan.spec)
     loop = Loop(task, strategy, checkpointer, reporter, watchdog)
-    if counters.step >= loop.order.total_steps or counters.ended_of == loop.order.total_steps:
+    if checkpoint and manifest.source_state:
+        loop.source.load_state_dict(manifest.source_state)
+    if counters.step >= loop.source.total_steps or counters.ended_of == loop.source.total_steps:
         return counters.step, True
 
     group.device.start_measuring()
@@ -155,7 +186,7 @@ def train_steps(
     strategy.set_counters(counters)
     _record_memory(folder, group)
     gc.freeze()  # or each full collection would walk the libraries' millions of objects, at another step on each rank
-    reporter.begin(counters.step, loop.order.total_steps)
+    reporter.begin(counters.step, loop.source.total_steps)
     with tracking(folder, plan) if group.is_first else nullcontext():
         finished = loop.run(counters)
         watchdog.enter("finishing", patience=None)
@@ -180,10 +211,8 @@ def _evaluate_only(folder: RunFolder, plan: Plan, group: Group, watchdog: Watchd
         measured = Loop(task, strategy, checkpointer, reporter, watchdog).evaluate()
         line: dict[str, object] = {"step": 0, "answers": [], **{name: str(value) for name, value in measured.items()}}
         if request["generate"]:
-            from launcher.train.answers import answers
-
             reporter.note(f"Generating answers with {Path(path).name if path else 'the untuned model'}.")
-            line["answers"] = answers(task, strategy, watchdog.heartbeat)
+            line["answers"] = kind_of(plan.spec).answers(task, strategy, watchdog.heartbeat)
         if group.is_first:
             folder.append(folder.metrics_file, line)
     if group.is_first:

@@ -21,8 +21,13 @@ LIBRARIES = (
     *("torch._dynamo", "torch.distributed.run", "torch.distributed.checkpoint", "torch.distributed.fsdp"),
     *("transformers.models.auto.modeling_auto", "transformers.models.auto.tokenization_auto"),
     *("transformers.models.llama.modeling_llama", "peft", "bitsandbytes", "deepspeed", "accelerate.commands.launch"),
-    *("launcher.api.job", "launcher.plan.planner", "launcher.plan.language_workload", "launcher.train.worker"),
-    *("launcher.results.language", "launcher.results.frugal", "launcher.train.strategies.zero"),
+    *("launcher.api.job", "launcher.plan.planner", "launcher.tasks.causal_lm.workload", "launcher.train.worker"),
+    *(
+        "launcher.tasks.causal_lm.export",
+        "launcher.tasks.causal_lm.build",
+        "launcher.results.frugal",
+        "launcher.train.strategies.zero",
+    ),
 )
 LIBC = ctypes.CDLL(None)
 

@@ -15,18 +15,19 @@ from transformers import AutoModelForCausalLM
 from launcher.check import fake_cuda, tiny
 from launcher.check.bench import Bench
 from launcher.check.result import Result, Skipped, attempt, require
-from launcher.data.tokens import Tokens
+from launcher.data.batch import collate
+from launcher.data.examples import Tokens
+from launcher.kernels import fused
+from launcher.kernels.attention import varlen_fault
+from launcher.kernels.chunked_loss import ChunkedHead
 from launcher.models.adapters import add_adapters, lora_layers
 from launcher.models.config import for_training
-from launcher.models.load import build
-from launcher.models.place import DTYPES
+from launcher.models.loading.load import build
+from launcher.models.loading.place import DTYPES
 from launcher.models.quantize import FORMATS
+from launcher.models.with_loss import to_device
 from launcher.spec.schema import Lora, Model
-from launcher.tasks import fused
-from launcher.tasks.attention import varlen_fault
-from launcher.tasks.head import ChunkedHead
-from launcher.tasks.language_model import LanguageModel, collate
-from launcher.tasks.root import to_device
+from launcher.tasks.causal_lm.model import LanguageModel
 from launcher.train.device import configure_cuda
 
 _LENGTHS = (19, 3, 12, 70)
@@ -103,13 +104,13 @@ def _fp16_head(bench: Bench) -> str:
 
 def _quantised(bench: Bench, method: str) -> str:
     torch.manual_seed(0)
-    weight, inputs, slopes = torch.randn(384, 256), torch.randn(33, 256), torch.randn(33, 384)
+    weight, inputs, grad_outputs = torch.randn(384, 256), torch.randn(33, 256), torch.randn(33, 384)
     inputs[:, 0] *= 8  # an outlier column, which int8 multiplies apart
-    on_device = [each.to(bench.device, DTYPES[bench.half]) for each in (weight, inputs, slopes)]
+    on_device = [each.to(bench.device, DTYPES[bench.half]) for each in (weight, inputs, grad_outputs)]
     outputs = FORMATS[method](on_device[0], None)(on_device[1].requires_grad_())
     outputs.backward(on_device[2])
     assert on_device[1].grad is not None
-    errors = _error(outputs, inputs @ weight.T), _error(on_device[1].grad, slopes @ weight)
+    errors = _error(outputs, inputs @ weight.T), _error(on_device[1].grad, grad_outputs @ weight)
     measured = f"outputs {errors[0]:.1%} and gradients {errors[1]:.1%} from the unquantised layer's"
     return require(all(error < _QUANTISATION[method] for error in errors), measured)
 

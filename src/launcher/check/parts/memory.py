@@ -29,10 +29,8 @@ _ON_CARDS = (
 def _job(bench: Bench) -> list[str]:
     """Two passes a step, of two examples each."""
     if bench.cards:  # 310M parameters, so that all of it fits on a small card
-        model, tokens = (
-            shaped_like("meta-llama/Llama-3.2-1B", bench.folder(), num_hidden_layers=4, vocab_size=32000),
-            1024,
-        )
+        model = shaped_like("meta-llama/Llama-3.2-1B", bench.folder(), num_hidden_layers=4, vocab_size=32000)
+        tokens = 1024
     else:
         shape: dict[str, Any] = {
             "hidden_size": 96,

@@ -9,7 +9,7 @@ from launcher.check.batch import run_together
 from launcher.check.bench import EXACT, Bench, losses, steps_of
 from launcher.check.result import Result, Skipped, attempt, require, within
 from launcher.spec.schema import Train
-from launcher.train.optimizer import Trained, make_optimizer
+from launcher.train.optimizer import TrainedTensor, make_optimizer
 
 _WIDE_MLP = 4096
 
@@ -29,7 +29,7 @@ def _state_is_paged(bench: Bench) -> str:
         raise Skipped("paging needs CUDA")
     weight = torch.zeros(_WIDE_MLP, tiny.SHAPE["hidden_size"], device="cuda")
     weight.grad = torch.ones_like(weight)
-    optimizer = make_optimizer(Train(optimizer="paged_adamw_8bit"), [Trained(weight, 2)])
+    optimizer = make_optimizer(Train(optimizer="paged_adamw_8bit"), [TrainedTensor(weight, 2)])
     optimizer.step()
     paged = sum(getattr(value, "is_paged", False) for value in optimizer.state[weight].values())
     return require(paged == 2, f"{paged} of 2 moments are in managed memory")

@@ -17,9 +17,9 @@ from launcher.check.footprint import judge_launch, watching
 from launcher.check.result import Failed, Result, Skipped, attempt, from_error, within
 from launcher.check.shapes import random_model, random_rows, shaped_like
 from launcher.check.tiny import SHAPE, write_jsonl
-from launcher.plan.inputs import find_corpus
 from launcher.run.folder import RunFolder
 from launcher.run.lifetime import die_with_parent
+from launcher.tasks.causal_lm.inputs import find_corpus
 from launcher.units import GIB, size
 
 _STEPS, _BATCH, _LR = 6, 2, 1e-4
@@ -36,6 +36,8 @@ _SIZES = (
 
 @dataclass(frozen=True)
 class Case:
+    """One timed run, and the same job in TRL."""
+
     bench: Bench
     model: Path
     run: Path
@@ -76,12 +78,14 @@ class Case:
         yield from judge_launch(described.partition(" ")[0], self.run, peaks)
 
     def trl(self) -> str:
-        """On the same tokens, with no recomputing, which is its fastest, and in the largest passes that fit."""
+        """On the same tokens, with no gradient checkpointing, which is its fastest, in the largest passes that fit."""
         if importlib.util.find_spec("trl") is None:
             raise Skipped("TRL is not installed: pip install trl")
         plan, ours, out = RunFolder(self.run).plan(), steps_of(self.run), self.bench.folder()
         rows = [
-            {"input_ids": each.ids.tolist(), "labels": each.labels().tolist()} for (each,) in find_corpus(plan).train
+            {"input_ids": each.ids.tolist(), "labels": each.labels().tolist()}
+            for example in find_corpus(plan).train
+            for each in example.sequences
         ]
         job: dict[str, Any] = {"model": str(self.model), "method": self.method, "r": self.r, "lr": _LR, "out": str(out)}
         job |= {"device": self.bench.device, "precision": plan.precision}

@@ -18,6 +18,8 @@ _INT8 = 0.1  # it rounds the frozen weights too
 
 @dataclass(frozen=True)
 class Case:
+    """One way of training, and how near its losses must come to plain PyTorch's."""
+
     setting: str
     tolerance: float
     like: str | None = None

@@ -1,23 +1,22 @@
 """Counting the bytes of live tensors while fake ones run through a model."""
 
-import sys
+import inspect
 import weakref
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
-import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensor
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
+from launcher.compat.torch import GROUPED_MM, FakeTensor, TorchDispatchMode, tree_leaves
 from launcher.models.work import Ledger
-from launcher.tasks.own import is_users_file
+from launcher.user_code import is_users_file
 
 
 @dataclass(frozen=True)
 class Allocation:
+    """One tensor, as a refusal describes it."""
+
     bytes: int
     shape: tuple[int, ...]
     dtype: str
@@ -26,9 +25,10 @@ class Allocation:
 
 
 def _users_line() -> str | None:
-    frame: FrameType | None = sys._getframe()
-    while frame:
-        if is_users_file(frame.f_code.co_filename) and frame.f_globals.get("__name__") != "__main__":
+    """Inside the traced pass. A script that only asked for the plan made no tensor."""
+    frame: FrameType | None = inspect.currentframe()
+    while frame and frame.f_code.co_name != "trace_pass":
+        if is_users_file(frame.f_code.co_filename):
             return f"{frame.f_code.co_filename}, line {frame.f_lineno}"
         frame = frame.f_back
     return None
@@ -42,6 +42,8 @@ def _grouped_product(left: Tensor, right: Tensor, offs: Tensor | None = None, **
 
 
 class AllocationCounter(TorchDispatchMode):
+    """Enter it around a pass. It sees every operator, and keeps the live bytes, their peak and the largest tensor."""
+
     def __init__(self, existing: list[Tensor]) -> None:
         super().__init__()
         self.ledger = Ledger()
@@ -59,7 +61,7 @@ class AllocationCounter(TorchDispatchMode):
         del self._storages[key]
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.ops.aten._grouped_mm.default and isinstance(args[0], FakeTensor):
+        if func is GROUPED_MM and isinstance(args[0], FakeTensor):
             result = _grouped_product(*args[:3], **(kwargs or {}))
         else:
             result = func(*args, **(kwargs or {}))

@@ -1,9 +1,9 @@
-"""Peak bytes on a device, in host RAM and on disk. `docs/memory.md` explains each term."""
+"""Peak bytes on a device, in host RAM and on disk. `docs/planning.md` explains each term."""
 
 from dataclasses import dataclass
 from functools import cached_property
 
-from launcher.models.place import DTYPES
+from launcher.models.loading.place import DTYPES
 from launcher.optimizers import Optimizer
 from launcher.plan.estimate.trace import Savings, Trace
 from launcher.plan.layout import Layout
@@ -34,6 +34,8 @@ def _whole(parts: dict[str, float]) -> Parts:
 
 @dataclass(frozen=True)
 class MemoryModel:
+    """Prices one workload under one layout: `device` for a rank, `host` for a node, and `disk`."""
+
     workload: Workload
     layout: Layout
     optimizer: Optimizer
@@ -186,15 +188,15 @@ class MemoryModel:
     def device(self, trace: Trace, savings: Savings, one_pass: bool = False) -> Parts:
         """The parts of the highest phase of loading, the passes and the update."""
         resident, buffers = self._resident[0], self._buffers
-        recomputed, offloaded = savings.recomputed, savings.offloaded
-        held = trace.held(recomputed, offloaded)
+        checkpointed, offloaded = savings.checkpointed, savings.offloaded
+        held = trace.held(checkpointed, offloaded)
         pages = trace.on_host(offloaded) if self._on_cpu else 0
         phases = {
             "gather": (0, 0),
             "forward": (held, 0),
             "loss": (held, trace.loss),
-            "blocks": (trace.in_backward(recomputed, offloaded), 0),
-            "scatter": (held - sum(trace.saved[recomputed:][-1:]), 0),
+            "blocks": (trace.in_backward(checkpointed, offloaded), 0),
+            "scatter": (held - sum(trace.saved[checkpointed:][-1:]), 0),
             "tail": (trace.tail, 0),
             "update": (0, 0),
         }

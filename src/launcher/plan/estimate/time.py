@@ -1,4 +1,4 @@
-"""The seconds that a step takes. `docs/time.md` explains each term."""
+"""The seconds that a step takes. `docs/planning.md` explains each term."""
 
 import math
 from collections.abc import Sequence
@@ -14,6 +14,8 @@ from launcher.spec.schema import Spec
 
 @dataclass(frozen=True)
 class Constants:
+    """How far real kernels and links fall short of a card's peak figures."""
+
     products: float
     """Large matrix products take this many times what the peak rate would allow."""
     reuse: float
@@ -69,7 +71,7 @@ class Step:
     def _work_of_traced_pass(self) -> Work:
         workload, work, savings = self.memory.workload, self.trace.work, self.savings
         data, forward = workload.data, work.get("blocks", Work())
-        again = savings.recomputed / max(workload.facts.blocks, 1) + (_MLP_SHARE if savings.tiled else 0)
+        again = savings.checkpointed / max(workload.facts.blocks, 1) + (_MLP_SHARE if savings.tiled else 0)
         # In the trace, every token is a target.
         targets = data.targets / data.tokens if data and data.targets else 1
         return forward * (1 + again) + work.get("head", Work()) * targets + work.get("rest", Work())
@@ -109,7 +111,7 @@ class Step:
         hidden = tokens * workload.width * memory.compute_bytes
         overlapped += 2 * self.savings.offloaded * hidden / rates.host_link
         # Queries, keys, values and outputs: about three times the hidden states, each time that attention runs.
-        exchanged = 3 * hidden * (2 * workload.facts.blocks + self.savings.recomputed)
+        exchanged = 3 * hidden * (2 * workload.facts.blocks + self.savings.checkpointed)
         sharing = (
             min(mesh.context, self.inventory.nodes[0].ranks) if mesh.context > self.inventory.nodes[0].ranks else 1
         )

@@ -1,4 +1,4 @@
-"""One forward and backward pass on fake tensors, summed up so that any amount of recomputing can be priced."""
+"""One forward and backward pass on fake tensors, summed up so that any amount of checkpointing can be priced."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -8,28 +8,30 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
-from launcher.models.offload import host_bytes
+from launcher.compat.torch import tree_leaves
 from launcher.models.work import Ledger, Work
 from launcher.plan.estimate.allocations import Allocation, AllocationCounter
+from launcher.transforms.activation_offload import host_bytes
 
 
 @dataclass(frozen=True)
 class Savings:
-    recomputed: int = 0
+    """What shrinks the activations: how many blocks are checkpointed and offloaded, and whether MLPs are tiled."""
+
+    checkpointed: int = 0
     offloaded: int = 0
     tiled: bool = False
 
 
 @dataclass(frozen=True)
 class Trace:
-    """Bytes beyond the weights and their gradients. Lists have an entry for each block that can be recomputed."""
+    """Bytes beyond the weights and their gradients. Lists have an entry for each block that can be checkpointed."""
 
     saved: tuple[float, ...]
     """What a block keeps for its backward pass."""
     kept: tuple[float, ...]
-    """What it keeps when it is recomputed instead."""
+    """What it keeps when it is checkpointed instead."""
     outside: float
     """Kept by everything that is not a block."""
     loss: float
@@ -40,22 +42,22 @@ class Trace:
     """The peak once the blocks are done, as the embeddings get their gradient."""
     largest: Allocation
     work: dict[str, Work] = field(default_factory=dict)
-    """Of the forward pass of the `blocks` that can be recomputed, of the chunked `head`, and of the `rest`."""
+    """Of the forward pass of the `blocks` that can be checkpointed, of the chunked `head`, and of the `rest`."""
 
     def on_host(self, offloaded: int) -> int:
         return sum(map(host_bytes, self.kept[:offloaded]))
 
-    def held(self, recomputed: int, offloaded: int) -> float:
+    def held(self, checkpointed: int, offloaded: int) -> float:
         """At the end of the forward pass. The first block's input is still in the hands of the model."""
-        return self.outside + sum(self.kept[max(offloaded - 1, 0) : recomputed]) + sum(self.saved[recomputed:])
+        return self.outside + sum(self.kept[max(offloaded - 1, 0) : checkpointed]) + sum(self.saved[checkpointed:])
 
-    def in_backward(self, recomputed: int, offloaded: int = 0) -> float:
-        """The peak in the blocks' backward pass: in the last block, or in the last that is recomputed."""
-        if not recomputed:
+    def in_backward(self, checkpointed: int, offloaded: int = 0) -> float:
+        """The peak in the blocks' backward pass: in the last block, or in the last that is checkpointed."""
+        if not checkpointed:
             return self.held(0, 0) + self.block
-        away = max(0, min(offloaded, recomputed - 2))  # its own input is back, and the next is on its way
-        redone = self.outside + sum(self.kept[away : recomputed - 1]) + max(self.saved[:recomputed], default=0)
-        return max(self.held(recomputed, offloaded), redone) + self.block
+        away = max(0, min(offloaded, checkpointed - 2))  # its own input is back, and the next is on its way
+        redone = self.outside + sum(self.kept[away : checkpointed - 1]) + max(self.saved[:checkpointed], default=0)
+        return max(self.held(checkpointed, offloaded), redone) + self.block
 
     def times(self, factor: float) -> "Trace":
         """For that many times the tokens. It errs high, by the few buffers that do not grow with them."""
@@ -147,7 +149,7 @@ class _Bookkeeper:
 def trace_pass(
     root: nn.Module, make_batch: Callable[[], Any], blocks: list[nn.Module], every_block: list[nn.Module]
 ) -> Trace:
-    """Call it in fake mode. `blocks` can be recomputed. One listed several times stands for that many like it."""
+    """Call it in fake mode. `blocks` can be checkpointed. One listed several times stands for that many like it."""
     for parameter in root.parameters():
         if parameter.requires_grad and parameter.grad is None:
             parameter.grad = torch.empty_like(parameter)

@@ -21,6 +21,8 @@ _PORTS = range(20000, 30000, 2)  # each job takes two: torchrun's, and the roll 
 
 
 class Survey(BaseModel):
+    """What one node reports."""
+
     index: int
     host: str
     allocated_gpus: int

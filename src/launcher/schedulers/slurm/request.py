@@ -34,6 +34,8 @@ _TO_THE_LINES_END = ("JobName", "Comment", "WorkDir", "StdOut", "StdErr")  # the
 
 @dataclass(frozen=True)
 class JobRequest:
+    """The resources of one job, and the sbatch options that would ask for them again."""
+
     text: str
     """From `scontrol show job --details`."""
 

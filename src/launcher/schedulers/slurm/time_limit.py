@@ -20,7 +20,7 @@ def limit_seconds(text: str) -> float:
     return int(days or 0) * 86400 + sum(part * unit for part, unit in zip(parts, units, strict=False)) or math.inf
 
 
-def settle_limit(site: Slurm, likely: float | None, factor: float) -> tuple[str | None, str]:
+def choose_limit(site: Slurm, likely: float | None, factor: float) -> tuple[str | None, str]:
     """`hardware.slurm.time`, and what to tell the user. The run takes `likely` seconds, within `factor` either way."""
     if any(each.startswith(("--time=", "--time ", "-t")) for each in site.directives):
         return site.time, "The time limit is that of hardware.slurm.directives."
@@ -30,10 +30,8 @@ def settle_limit(site: Slurm, likely: float | None, factor: float) -> tuple[str 
     overhead = _START_UP + seconds(site.grace)
     text, why = site.time, "as asked"
     if text is None:
-        wanted, most = (
-            math.ceil((likely * factor + overhead) / _ROUNDED_TO) * _ROUNDED_TO,
-            commands.most_time(site.partition),
-        )
+        wanted = math.ceil((likely * factor + overhead) / _ROUNDED_TO) * _ROUNDED_TO
+        most = commands.most_time(site.partition)
         hours, minutes = divmod(wanted // 60, 60)
         text, why = f"{hours}:{minutes:02}:00", "from the top of the predicted range; hardware.slurm.time sets another"
         if most and limit_seconds(most) < wanted:

@@ -7,19 +7,21 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from launcher.models.place import DTYPES
+from launcher.models.loading.place import DTYPES
+from launcher.models.with_loss import ModelWithLoss
 from launcher.plan.schema import Plan
 from launcher.run.checkpoints import Counters
 from launcher.run.folder import RunFolder
-from launcher.tasks.root import ModelWithLoss
 from launcher.train.group import Group
-from launcher.train.optimizer import Trained
+from launcher.train.optimizer import TrainedTensor
 
 Reader = Callable[[dict[str, Tensor]], None]
 """Fills tensors in place from a checkpoint, by key. A sharded tensor gets its own part."""
 
 
 class Update(NamedTuple):
+    """The outcome of one optimizer step."""
+
     totals: list[float]
     """The step's sums over all ranks, the loss first."""
     grad_norm: float
@@ -27,6 +29,12 @@ class Update(NamedTuple):
 
 
 class Strategy(ABC):
+    """How ranks share a model: it wraps it, runs the backward pass, reduces the gradients and steps the optimizer.
+
+    Loading calls `adopt`, then `shard` for each block, then `wrap`. A step calls `accumulate` for each micro-batch, and
+    then `update`. Every rank makes the same calls.
+    """
+
     module: Any
     """The model and its loss, wrapped."""
     optimizer: torch.optim.Optimizer
@@ -49,9 +57,9 @@ class Strategy(ABC):
         tables = {module.weight for module in root.model.modules() if isinstance(module, nn.Embedding)}
         self.embeddings = {name for name, each in root.model.named_parameters() if each in tables}
 
-    def for_optimizer(self, name: str, tensor: Tensor) -> Trained:
+    def for_optimizer(self, name: str, tensor: Tensor) -> TrainedTensor:
         lr_ratio = self.plan.spec.lora.b_lr_ratio if ".lora_B." in name else 1.0
-        return Trained(tensor, len(self.shapes[name]), name in self.embeddings, lr_ratio)
+        return TrainedTensor(tensor, len(self.shapes[name]), name in self.embeddings, lr_ratio)
 
     def shard(self, block: nn.Module) -> None:  # noqa: B027
         """Called for each block as soon as it is on the device."""
@@ -65,7 +73,7 @@ class Strategy(ABC):
         """Add the gradient of `weight` times the batch's loss. Over ranks, gradients are summed."""
 
     @abstractmethod
-    def update(self, sums: Tensor, rate: float) -> Update:
+    def update(self, sums: Tensor, lr: float) -> Update:
         """Clip the gradients, step the optimizer and clear them."""
 
     def evaluate(self, batch: Any) -> dict[str, Tensor]:

@@ -11,6 +11,8 @@ from launcher.train.strategies.native import Native
 
 
 class Ddp(Native):
+    """torch's DistributedDataParallel."""
+
     passes = 0
 
     def wrap(self) -> None:

@@ -17,6 +17,8 @@ from launcher.train.strategies.native import Native
 
 
 class Fsdp(Native):
+    """torch's `fully_shard`, on each block and then on the root."""
+
     packs_bytes = fsdp_shards_bytes()
 
     @cached_property

@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from launcher.compat.torch import foreach_mul_, foreach_zero_
 from launcher.models.blocks import block_matrices
 from launcher.optimizers.base import Matrix
 from launcher.render.deepspeed import SCALE_WINDOW
 from launcher.run.checkpoints import Counters
 from launcher.train.norm import sum_of_squares
 from launcher.train.optimizer import (
-    Trained,
+    TrainedTensor,
     give_moments,
     make_optimizer,
     opaque_state,
@@ -25,6 +26,8 @@ from launcher.train.strategies.base import Reader, Strategy, Update
 
 
 class Native(Strategy):
+    """The base of the strategies that need no DeepSpeed. It clips and scales the loss itself."""
+
     scale, good_steps = 1.0, 0
 
     def start_optimizer(self) -> None:
@@ -32,7 +35,7 @@ class Native(Strategy):
         self.parameters = self.trainable()
         self.locals = {name: self.local(parameter).detach() for name, parameter in self.parameters.items()}
         held = [self.for_optimizer(name, tensor) for name, tensor in self.locals.items() if tensor.numel()]
-        self.optimizer = make_optimizer(self.train, held or [Trained(torch.zeros(1), 1)])
+        self.optimizer = make_optimizer(self.train, held or [TrainedTensor(torch.zeros(1), 1)])
         self.moments: dict[str, Tensor] = {}
         chosen = self.train.chosen_optimizer
         self.matrices = block_matrices(self.root.model, self.shapes) if chosen.matrix_moments else []
@@ -66,17 +69,17 @@ class Native(Strategy):
     def clear_gradients(self) -> None:
         # Kept, so that memory use does not depend on how many micro-batches a step has.
         if gradients := [each.grad for each in self.parameters.values() if each.grad is not None]:
-            torch._foreach_zero_(gradients)
+            foreach_zero_(gradients)
 
     def accumulate(self, batch: Any, weight: float, last: bool) -> dict[str, Tensor]:
         with self.syncing(last):
             sums: dict[str, Tensor] = self.module(batch)
-            # The wrappers average over ranks.
+            # DDP and FSDP average over ranks, so times their number gives the sum.
             (sums["loss"] * (weight * self.group.size * self.scale)).backward()
         return sums
 
     @torch.no_grad()
-    def update(self, sums: Tensor, rate: float) -> Update:
+    def update(self, sums: Tensor, lr: float) -> Update:
         gradients = []
         for name, parameter in self.parameters.items():
             if (tensor := self.locals[name]).numel():
@@ -85,7 +88,7 @@ class Native(Strategy):
                 tensor.grad = torch.zeros_like(tensor) if parameter.grad is None else self.local(parameter.grad)  # type: ignore[arg-type]
                 gradients.append(tensor.grad)
         squares = sums.new_zeros(1)
-        if gradients:
+        if gradients:  # each replica holds the same shards, and must not count them again
             squares += sum_of_squares(gradients).to(sums.device) * self.plan.shard_size / self.group.size
         *totals, squared_norm = self.group.sum_tensor(torch.cat([sums, squares]))  # the step's one wait for the device
         norm = math.sqrt(squared_norm) / self.scale
@@ -93,10 +96,10 @@ class Native(Strategy):
         if math.isfinite(norm) and math.isfinite(totals[0]):
             factor = min(1.0, self.train.clip / (norm + 1e-6) if self.train.clip else 1.0) / self.scale
             if factor != 1 and gradients:
-                torch._foreach_mul_(gradients, factor)
+                foreach_mul_(gradients, factor)
             if self.moment_names and not self.moments:
                 self._make_moments()
-            set_learning_rate(self.optimizer, rate)
+            set_learning_rate(self.optimizer, lr)
             self.optimizer.step()
         self._adjust_scale(math.isfinite(norm))
         self.optimizer.zero_grad()

@@ -5,6 +5,8 @@ from launcher.train.strategies.native import Native
 
 
 class Single(Native):
+    """No wrapper at all."""
+
     def wrap(self) -> None:
         self.module = self.root
         self.start_optimizer()

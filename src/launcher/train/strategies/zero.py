@@ -8,10 +8,10 @@ from typing import Any
 import deepspeed
 import torch
 from deepspeed import utils as zero_state
-from deepspeed.accelerator import get_accelerator, set_accelerator
 from torch import Tensor, nn
 from torch.nn import functional
 
+from launcher.compat import deepspeed as internals
 from launcher.errors import RunError, first_line
 from launcher.models.experts import borrowed_parameters, fused_experts
 from launcher.plan.schema import Plan
@@ -30,26 +30,15 @@ from launcher.train.strategies.base import Reader, Strategy, Update
 _READ_ELEMENTS = 2**26
 
 
-def _use_plain_cpu() -> None:
-    """Collectives over gloo rather than a kernel compiled on first use, and fp16 wherever torch has it."""
-
-    class PlainCpu(type(get_accelerator())):  # type: ignore[misc]
-        def create_op_builder(self, name: str) -> Any:
-            return None if name == "ShareMemCommBuilder" else super().create_op_builder(name)
-
-        def is_fp16_supported(self) -> bool:
-            return True
-
-    set_accelerator(PlainCpu())
-
-
 class Zero(Strategy):
+    """The engine clips, scales the loss and steps. Its state is saved by parameter name, as the others' is."""
+
     def __init__(self, plan: Plan, group: Group, folder: RunFolder) -> None:
         super().__init__(plan, group, folder)
         self.trained_dtype = self.compute_dtype  # ZeRO keeps the fp32 masters itself
         self.config = self._read_config()
         if not group.device.is_cuda:
-            _use_plain_cpu()
+            internals.use_plain_cpu()
         deepspeed.init_distributed(dist_init_required=False)
 
     def _read_config(self) -> dict[str, Any]:
@@ -62,10 +51,8 @@ class Zero(Strategy):
         expected = {"gradient_clipping": plan.spec.train.clip, "gradient_accumulation_steps": 1}
         found = {key: config.get(key) for key in expected}
         for precision in ("bf16", "fp16"):
-            expected[precision], found[precision] = (
-                plan.precision == precision,
-                config.get(precision, {}).get("enabled", False),
-            )
+            expected[precision] = plan.precision == precision
+            found[precision] = config.get(precision, {}).get("enabled", False)
         for key, value in expected.items():
             if found[key] != value:
                 raise RunError(
@@ -113,11 +100,11 @@ class Zero(Strategy):
         self.module.backward(sums["loss"] * (weight * self.group.size), scale_wrt_gas=False)  # ZeRO averages over ranks
         return sums
 
-    def update(self, sums: Tensor, rate: float) -> Update:
+    def update(self, sums: Tensor, lr: float) -> Update:
         totals = self.group.sum_tensor(sums)
         if not math.isfinite(totals[0]):
             return Update(totals, math.nan)
-        set_learning_rate(self.optimizer, rate)
+        set_learning_rate(self.optimizer, lr)
         self.module.step()
         return Update(totals, float(self.module.get_global_grad_norm()) if self.module.was_step_applied() else math.inf)
 
@@ -125,9 +112,8 @@ class Zero(Strategy):
         if self.plan.zero_stage == 3:
             self.module.empty_partition_cache()
 
-    def local(self, parameter: Any) -> Tensor:
-        local: Tensor = getattr(parameter, "ds_tensor", parameter)
-        return local
+    def local(self, parameter: nn.Parameter) -> Tensor:
+        return internals.partition_of(parameter) if internals.is_partitioned(parameter) else parameter
 
     def measured_name(self) -> str:
         if not isinstance(self.module, deepspeed.DeepSpeedEngine):
@@ -140,7 +126,7 @@ class Zero(Strategy):
 
     def optimizer_elements(self) -> int:
         if self.plan.zero_stage == 3:
-            return sum(flat.numel() for flat in self.module.optimizer.fp32_partitioned_groups_flat)
+            return sum(flat.numel() for flat in internals.master_partitions(self.module))
         return sum(flat.numel() for group in self.optimizer.param_groups for flat in group["params"])
 
     @property
@@ -192,20 +178,19 @@ class Zero(Strategy):
                 zero_state.safe_set_full_optimizer_state(parameter, whole, kind)
             return
         # The setters for whole tensors fail where a size does not divide by the ranks.
-        size = parameter.ds_tensor.numel()
+        size = internals.partition_of(parameter).numel()
         part = whole.flatten()[self.group.rank * size : (self.group.rank + 1) * size]
         part = functional.pad(part, (0, size - len(part)))
         if kind == "weights":
             zero_state.safe_set_local_fp32_param(parameter, part)
-            parameter.ds_tensor.data.copy_(part)
+            internals.partition_of(parameter).data.copy_(part)
         else:
             zero_state.safe_set_local_optimizer_state(parameter, part, kind)
 
     def set_counters(self, counters: Counters) -> None:
         set_update_count(self.optimizer, counters.updates)
         if self.plan.precision == "fp16":
-            scaler = self.module.optimizer.loss_scaler
-            scaler.cur_scale, scaler.cur_iter, scaler.last_overflow_iter = counters.loss_scale, counters.good_steps, -1
+            internals.set_loss_scale(self.module, counters.loss_scale, counters.good_steps)
 
     def loss_scale(self) -> float:
-        return float(self.module.optimizer.loss_scaler.cur_scale)
+        return internals.loss_scale(self.module)

@@ -1,0 +1,50 @@
+"""Examples as tokens."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from launcher.data.parsing.tokenised import IGNORED
+
+Fields = Mapping[str, Any]
+"""What a row format keeps of a row beside its tokens, such as its label. Each value is one that JSON can hold."""
+
+
+class Tokens(NamedTuple):
+    """One sequence."""
+
+    ids: NDArray[np.int32]
+    loss_mask: NDArray[np.bool_]
+    """True for each token that the model learns to predict. Under a score head, for the one that is scored."""
+
+    def labels(self) -> NDArray[np.int64]:
+        return np.where(self.loss_mask, self.ids, IGNORED).astype(np.int64)
+
+    @property
+    def response_start(self) -> int:
+        """Where the last run of trained tokens begins."""
+        return int(np.flatnonzero(self.loss_mask[1:] & ~self.loss_mask[:-1])[-1]) + 1
+
+
+@dataclass(frozen=True)
+class Example:
+    """What a step counts as one, and what is never split between micro-batches."""
+
+    sequences: tuple[Tokens, ...]
+    """One, or the chosen and the rejected."""
+    fields: Fields = field(default_factory=dict)
+
+    @property
+    def size(self) -> int:
+        return sum(len(sequence.ids) for sequence in self.sequences)
+
+
+class EncodedRow(NamedTuple):
+    """What is held out or trained as one: a dialogue's examples, or one window of a text."""
+
+    examples: list[Example]
+    prompt_key: int | None = None
+    """None where it has no prompt."""

@@ -1,0 +1,77 @@
+"""What the loop and the planner ask of whatever gives each step its examples."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from launcher.data.order import Indices, Mixture
+from launcher.spec.schema import Spec
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Examples with their sizes. Only the sizes are needed to deal them to ranks, so each rank reads just its own."""
+
+    pool: Sequence[Any]
+    indices: Indices
+    """Which of the pool these are."""
+    sizes: Indices
+    """The tokens of each."""
+    costs: Indices
+    """The room that each takes in a micro-batch."""
+
+    @classmethod
+    def of(cls, examples: Sequence[Any], sizes: ArrayLike, costs: ArrayLike | None = None) -> "Selection":
+        """All of these examples."""
+        sizes = np.asarray(sizes, dtype=np.int64)
+        return cls(examples, np.arange(len(sizes)), sizes, sizes if costs is None else np.asarray(costs, np.int64))
+
+    def take(self, places: Sequence[int] | Indices | slice) -> "Selection":
+        return Selection(self.pool, self.indices[places], self.sizes[places], self.costs[places])
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self.pool[index] for index in self.indices.tolist())
+
+
+class StepSource(ABC):
+    """Gives each step's examples, from the task's own or made anew.
+
+    Every rank has one, and all must give the same: a source knows nothing of ranks, and the loop deals its examples
+    out. Steps are asked for in order, each once. What it remembers between them goes in `state_dict`, which each
+    checkpoint keeps. That state is the run's, so the run resumes on any layout.
+    """
+
+    def __init__(self, examples: Selection, spec: Spec, mixture: Mixture) -> None:
+        """`examples` are the task's training examples. The planner makes a source too, so this must be cheap."""
+        self.examples, self.spec, self.mixture = examples, spec, mixture
+
+    @property
+    @abstractmethod
+    def total_steps(self) -> int: ...
+
+    @property
+    def steps_per_epoch(self) -> int:
+        """For intervals such as `eval.every=1epoch`."""
+        return self.total_steps
+
+    @abstractmethod
+    def step(self, number: int) -> Selection:
+        """The examples of a step, counted from 1."""
+
+    def largest(self) -> Selection:
+        """Examples that can fill a micro-batch as full as any step will. The plan and the trial step go by these."""
+        return self.examples
+
+    def state_dict(self) -> dict[str, Any]:
+        """After a step, in values that JSON can hold."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:  # noqa: B027
+        """Before the first step of a resumed run."""

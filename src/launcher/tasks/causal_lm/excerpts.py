@@ -1,0 +1,75 @@
+"""Running the live model on a few short excerpts of the training examples, under whatever strategy holds it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from launcher.data.batch import Batch, collate
+from launcher.data.examples import Example, Tokens
+from launcher.models.with_loss import to_device
+from launcher.plan.estimate.memory import EXCERPT_TOKENS, EXCERPTS
+from launcher.plan.schema import Plan
+from launcher.results.outputs import Outputs
+from launcher.results.proof import SIGNIFICANT_BITS
+from launcher.tasks.causal_lm.model import LanguageModel
+from launcher.tasks.causal_lm.task import CausalLM
+
+if TYPE_CHECKING:
+    from launcher.train.strategies.base import Strategy
+
+_INT8_BITS = 6  # it rounds a row of activations by the row's largest value
+
+
+def excerpts(examples: Sequence[Example], length: int) -> list[NDArray[np.int32]]:
+    """The start and the trained end of examples from all over the data. Short ones are joined, so none is padded."""
+    found = []
+    for number in range(EXCERPTS):
+        index, ids = number * len(examples) // EXCERPTS, np.empty(0, np.int32)
+        while len(ids) < length:
+            sequences = examples[index].sequences
+            sequence = sequences[number % len(sequences)]
+            ids = np.concatenate([sequence.ids[: np.flatnonzero(sequence.loss_mask)[-1] + 1], ids])
+            index = (index + 1) % len(examples)
+        found.append(np.concatenate([ids[: length // 3], ids[length // 3 - length :]]))
+    return found
+
+
+def _bits(plan: Plan) -> int:
+    bits = SIGNIFICANT_BITS[plan.precision]
+    if plan.spec.method == "lora_int8":
+        return _INT8_BITS
+    if plan.device_type == "cuda" and plan.spec.method == "qlora":  # a card and a CPU round NF4's scales differently
+        return SIGNIFICANT_BITS["bf16"]
+    return min(bits, SIGNIFICANT_BITS["fp16"]) if plan.device_type == "cuda" and plan.spec.speed.tf32 else bits
+
+
+def record_outputs(task: CausalLM, strategy: Strategy) -> Outputs:
+    """Every rank runs the same excerpts, which keeps sharded ones in step."""
+    plan, root, head = strategy.plan, strategy.root, task.head
+    length = max(2, min(EXCERPT_TOKENS, max(summary.longest for summary in task.corpus.summaries)))
+    sequences = [Tokens(ids, head.fullest_mask(length)) for ids in excerpts(task.examples("train"), length)]
+    at_once = max(1, min(rank.micro_batch_tokens for rank in plan.ranks) // length)
+
+    def outputs(model: LanguageModel, batch: Batch) -> dict[str, torch.Tensor]:
+        """It takes the place of the loss, so that sharded weights are gathered as in any pass."""
+        values = head.outputs(model, batch)
+        return {"loss": values.new_zeros(()), "values": values}
+
+    values: list[Any] = []
+    loss, root.loss = root.loss, outputs
+    strategy.module.eval()
+    for start in range(0, len(sequences), at_once):
+        chosen = sequences[start : start + at_once]
+        batch = collate(chosen, packed=not task.pads)
+        batch["positions"] = head.read_positions(batch["positions"])
+        batch = to_device(task.context.split(batch) if task.context else batch, strategy.group.device.torch)
+        values += strategy.evaluate(batch)["values"].float().view(len(chosen), -1).tolist()
+    strategy.end_evaluation()
+    strategy.module.train()
+    root.loss = loss
+    return Outputs([each.ids.tolist() for each in sequences], values, _bits(plan))

@@ -1,0 +1,142 @@
+"""What the launcher calls before, around and after the built-in task."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from launcher.errors import Refusal
+from launcher.plan.schema import Plan
+from launcher.run import base_weights
+from launcher.run.checkpoints import Manifest, list_checkpoints
+from launcher.run.folder import RunFolder
+from launcher.spec.schema import Spec
+from launcher.tasks.base import Kind
+from launcher.tasks.protocol import Task
+
+if TYPE_CHECKING:
+    from launcher.data.facts import PreparedData
+    from launcher.data.prepare import Progress
+    from launcher.plan.workload import Facts
+    from launcher.results.card import Loading
+    from launcher.results.outputs import Outputs
+    from launcher.train.strategies.base import Strategy
+
+
+class CausalLMKind(Kind):
+    """Each method hands on to the file of this folder that does that job."""
+
+    def resolve(self, spec: Spec, fetch: bool, has_begun: bool = False) -> Spec:
+        from launcher.models import hub
+        from launcher.tasks.causal_lm import inputs, starting_point
+
+        spec = inputs.pin_revision(spec, fetch)
+        if fetch and not has_begun:
+            hub.complete_snapshot(spec.model.name or "", spec.model.revision)
+        return spec if has_begun else starting_point.resolved(spec)
+
+    def prepare(
+        self, spec: Spec, progress: Progress | None = None, begun: Plan | None = None, allow_changes: bool = False
+    ) -> PreparedData:
+        from launcher.tasks.causal_lm import inputs
+
+        if begun:
+            return inputs.data_to_go_on_with(spec, begun, progress, allow_changes)
+        return inputs.prepare_data(spec, progress)
+
+    def fetch(self, spec: Spec, prepared: PreparedData | None, has_begun: bool = False) -> list[str]:
+        from launcher.tasks.causal_lm import inputs, starting_point
+        from launcher.tasks.causal_lm.export import check_result
+
+        assert prepared
+        inputs.fetch_weights(spec)
+        if has_begun:
+            return []
+        warnings = starting_point.check(spec, prepared.corpus)
+        check_result(spec, prepared.corpus.classes)
+        return warnings
+
+    def facts(self, spec: Spec, prepared: PreparedData | None) -> Facts:
+        from launcher.tasks.causal_lm.workload import language_facts
+
+        return language_facts(spec, prepared.facts if prepared else None)
+
+    def stand_ins(self, plan: Plan, folder: Path) -> tuple[dict[str, Any], list[str]]:
+        from launcher.tasks.causal_lm.rehearsal import stand_ins
+
+        return stand_ins(plan, folder)
+
+    def save_inputs(self, folder: RunFolder, spec: Spec) -> None:
+        from launcher.results.inputs import save_inputs
+
+        save_inputs(spec, folder.inputs)
+
+    def task(self, folder: RunFolder, plan: Plan, as_saved: bool = True) -> Task:
+        from launcher.tasks.causal_lm.inputs import find_data
+        from launcher.tasks.causal_lm.task import CausalLM
+
+        prepared = find_data(plan)
+        if plan.data is None:  # planned with nothing at hand, so nothing has been fetched or checked
+            self.fetch(plan.spec, prepared, has_begun=bool(list_checkpoints(folder)))
+        return CausalLM(plan, prepared.corpus)
+
+    def check_base(self, spec: Spec, manifest: Manifest, is_named_anew: bool) -> None:
+        base_weights.check_base(spec, manifest, is_named_anew)
+
+    def outputs(self, task: Any, strategy: Strategy) -> Outputs:
+        from launcher.tasks.causal_lm.excerpts import record_outputs
+
+        return record_outputs(task, strategy)
+
+    def check_start(self, task: Any, strategy: Strategy, note: Callable[[str], None]) -> None:
+        from launcher.tasks.causal_lm.export import start_verdict
+        from launcher.tasks.causal_lm.starting_point import has_trained_head
+
+        outputs = self.outputs(task, strategy)  # always, so that what a save will need has been tried
+        plan, group = strategy.plan, strategy.group
+        has_head = not task.head.predicts_tokens and has_trained_head(plan.spec)
+        start = plan.spec.model.adapter or (has_head and plan.spec.model.name)
+        if not start:
+            return
+        new_head = None if has_head else task.first_head
+        verdict = group.gather(start_verdict(strategy.folder, plan, outputs, new_head) if group.is_first else None)[0]
+        if verdict and verdict.fault:
+            raise Refusal(
+                f"the run would not begin at what {start} gives. Loaded in stock libraries, {verdict.fault}.",
+                "Nothing was trained. Merge it with peft, or save it anew, and give that folder as model.name.",
+            )
+        if verdict is None:
+            note(f"Stock libraries cannot load this base on a CPU, so the run's start is not compared with {start}.")
+        else:
+            note(f"The run begins at what stock libraries give for {start} (mean gap {verdict.gap:.1g}).")
+
+    def answers(self, task: Task, strategy: Strategy, heartbeat: Callable[[], None]) -> list[dict[str, str]]:
+        from launcher.tasks.causal_lm.answers import answers
+
+        return answers(task, strategy, heartbeat)
+
+    def generate(
+        self,
+        folder: RunFolder,
+        plan: Plan,
+        checkpoint: Path | None,
+        prompts: list[str],
+        tokens: int,
+        temperature: float,
+    ) -> list[str]:
+        from launcher.tasks.causal_lm.generate import generate
+
+        return generate(folder, plan, checkpoint, prompts, tokens, temperature)
+
+    def export(
+        self, folder: RunFolder, plan: Plan, checkpoint: Path, target: Path, dtype: str | None, proof: bool
+    ) -> Loading:
+        from launcher.tasks.causal_lm.export import export
+
+        return export(folder, plan, checkpoint, target, dtype or plan.precision, proof)
+
+    def write_result(self, folder: RunFolder, plan: Plan, checkpoint: Path, target: Path) -> Loading:
+        from launcher.tasks.causal_lm.export import write_result
+
+        return write_result(folder, plan, checkpoint, target)

@@ -1,0 +1,176 @@
+"""What a new run takes from the model or adapter that it starts from, and what it refuses about them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from launcher.data.corpus import Corpus
+from launcher.data.formats import row_format_of
+from launcher.data.parsing.fields import quoted
+from launcher.errors import Refusal
+from launcher.models import hub
+from launcher.models.adapter_files import StartingAdapter
+from launcher.models.adapters import TRAINED, add_adapters
+from launcher.models.classifiers import SCORE
+from launcher.models.config import find_config
+from launcher.models.heads import head_of
+from launcher.models.loading.load import empty_model
+from launcher.models.loading.stored import stored_tensors
+from launcher.models.tokenizer import load_tokenizer
+from launcher.models.untrained import untrained_tokens
+from launcher.models.vocabulary import embedding_names, has_tied_head, vocabulary_size
+from launcher.spec.schema import Model, Spec
+
+
+def _config(spec: Spec) -> Any:
+    return find_config(spec.model.name or "", spec.model.revision, spec.model.trust_remote_code)[0]
+
+
+def _empty_model(spec: Spec) -> Any:
+    return empty_model(_config(spec), spec.model.trust_remote_code)
+
+
+def _leaves(names: Sequence[str]) -> list[str]:
+    return [name.rpartition(".")[2] for name in names]
+
+
+def _head_classes(spec: Spec) -> tuple[str, ...]:
+    """The names of the outputs of the score head that the run goes on with, if it has one and they have any."""
+    config = _config(spec)
+    is_classifier = any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
+    of_adapter = StartingAdapter(spec).changes().get("id2label") if spec.model.adapter else None
+    numbered = {int(at): name for at, name in (of_adapter or (config.id2label if is_classifier else {})).items()}
+    names = tuple(str(numbered[at]) for at in sorted(numbered))
+    return () if names == tuple(f"LABEL_{at}" for at in range(len(names))) else names
+
+
+def _with_classes(spec: Spec) -> Spec:
+    """A head that has been trained keeps its order of classes."""
+    objective = spec.chosen_objective
+    if not row_format_of(spec).classes or not (own := _head_classes(spec)):
+        return spec
+    if not (given := objective.named_classes):
+        return spec.replace(objective.naming_classes(own))
+    if any(name in own and own.index(name) != at for at, name in enumerate(given)):
+        raise Refusal(
+            f"classify.labels has the order {quoted(given)}, and the model's head (id2label) has {quoted(own)}.",
+            "Its classes would swap their meanings. Keep the model's order, or leave classify.labels out.",
+        )
+    return spec
+
+
+def resolved(spec: Spec) -> Spec:
+    """With the starting adapter's shape and config and a head's classes. Added tokens get their embeddings trained."""
+    if spec.model.adapter:
+        adapter = StartingAdapter(spec)
+        spec = spec.replace(adapter.settings() | {"model.config": spec.model.config or adapter.model_config()})
+    if spec.model.new_tokens and spec.method != "full":
+        names = _leaves(embedding_names(_empty_model(spec)))[: 2 if head_of(spec).predicts_tokens else 1]
+        spec = spec.replace({"lora.also_train": tuple(dict.fromkeys([*spec.lora.also_train, *names]))})
+    return _with_classes(spec)
+
+
+def has_trained_head(spec: Spec) -> bool:
+    if spec.model.adapter and f"{SCORE}.weight" in StartingAdapter(spec).whole_weights:
+        return True
+    return bool(
+        stored_tensors(hub.snapshot(spec.model.name or "", spec.model.revision, weights=True), f"{SCORE}.weight")
+    )
+
+
+def check(spec: Spec, corpus: Corpus) -> list[str]:
+    """Refuse now what the workers would find wrong with the weights after a wait in the queue. Returns warnings."""
+    adapter = StartingAdapter(spec) if spec.model.adapter else None
+    if spec.reference:
+        _check_reference(spec)
+    if adapter:
+        _check_adapter_fits(spec, adapter, corpus)
+    _check_padded_vocabulary(spec, corpus)
+    _check_tokens_are_learned(spec, corpus, adapter.whole_weights if adapter else {})
+    if not (other := adapter and adapter.other_base()):
+        return []
+    return [
+        f"The adapter was made for {other}, and model.name is {spec.model.name}. Unless those are the same weights, "
+        "it does not do here what it was trained to."
+    ]
+
+
+def _check_padded_vocabulary(spec: Spec, corpus: Corpus) -> None:
+    """An adapter holds new rows only if it trains the embeddings."""
+    if spec.method == "full" or spec.model.vocabulary_multiple == 1 or spec.model.new_tokens:
+        return
+    if corpus.vocabulary > (rows := vocabulary_size(_empty_model(spec))):
+        raise Refusal(
+            f"model.vocabulary_multiple would grow the embeddings from {rows:,} rows to {corpus.vocabulary:,}, "
+            "and adapters leave the base as it is.",
+            "Remove it, or use method=full.",
+        )
+
+
+def _check_adapter_fits(spec: Spec, adapter: StartingAdapter, corpus: Corpus) -> None:
+    model = _empty_model(spec)
+    if (rows := max(adapter.vocabulary_size or vocabulary_size(model), corpus.vocabulary)) != vocabulary_size(model):
+        model.resize_token_embeddings(rows, mean_resizing=False)
+    head_of(spec).build(model, corpus.classes, None)
+    add_adapters(model, spec.lora)
+    adapter.fill(model.to("meta"), [TRAINED])
+
+
+def _check_reference(spec: Spec) -> None:
+    """It reads the model's token ids, so they must mean the same to it. Either may have tokens that were added."""
+    trusted = spec.model.trust_remote_code
+    if not any(hub.snapshot(spec.reference or "", None, weights=False).glob("tokenizer*")):
+        sizes = {
+            each.get_text_config().vocab_size
+            for each in (_config(spec), find_config(spec.reference or "", None, trusted)[0])
+        }
+        if len(sizes) > 1:
+            raise Refusal(
+                f"the reference {spec.reference} has another vocabulary size, and no tokenizer to show its token ids.",
+                "Copy the tokenizer files that it was trained with into its folder.",
+            )
+        return
+    tokenizers = load_tokenizer(spec.model), load_tokenizer(Model(name=spec.reference, trust_remote_code=trusted))
+    own, theirs = (each.get_vocab() for each in tokenizers)
+    added = {token for each in tokenizers for token in each.get_added_vocab()}
+    for token in sorted(own | theirs, key=(own | theirs).__getitem__):
+        is_new = token in added and not (token in own and token in theirs)  # or a reserved one, renamed
+        if own.get(token) != theirs.get(token) and not is_new:
+            raise Refusal(
+                f"the reference has another tokenizer: {token!r} is token {theirs.get(token, 'nothing')} there, "
+                f"and {own.get(token, 'nothing')} in the model's.",
+                "It would be given text that it cannot read. Choose a reference with the model's tokenizer.",
+            )
+
+
+def _check_tokens_are_learned(spec: Spec, corpus: Corpus, from_adapter: dict[str, Tensor]) -> None:
+    """Adapters cannot teach a model a token whose embedding was never trained."""
+    used = {index: token for summary in corpus.summaries for index, token in summary.special_tokens.items()}
+    if spec.method == "full" or not head_of(spec).predicts_tokens or not used:
+        return
+    tokenizer, model = load_tokenizer(spec.model), _empty_model(spec)
+    used.pop(tokenizer.bos_token_id if tokenizer.bos_token_id != tokenizer.eos_token_id else -1, None)
+    names = embedding_names(model)
+    trains_inputs, trains_head = (
+        any(f".{name}".endswith(f".{each}") for each in spec.lora.also_train) for name in names
+    )
+    if has_tied_head(model) and not spec.lora.untie_head:
+        trains_inputs = trains_head = trains_inputs or trains_head
+    folder = hub.snapshot(spec.model.name or "", spec.model.revision, weights=True)
+    inputs, head = (
+        [from_adapter[key]] if (key := f"{name}.weight") in from_adapter else stored_tensors(folder, f"{leaf}.weight")
+        for name, leaf in zip(names, _leaves(names), strict=True)
+    )
+    # An output must win over every other token. An input only has to differ from the others that the data uses.
+    specials = [*tokenizer.get_added_vocab().values(), -1]
+    unlearned = [] if trains_head else untrained_tokens(head or inputs, used, specials)
+    unlearned = unlearned or ([] if trains_inputs else untrained_tokens(inputs, used, used))
+    if unlearned:
+        raise Refusal(
+            f"the data uses {', '.join(used[index] for index in unlearned[:4])}, "
+            f"which {spec.model.name} never learned.",
+            "Adapters leave its embeddings and output head frozen, and it needs both to tell these apart and to stop.",
+            f"Add lora.also_train={','.join(_leaves(names))}, or use model.chat_template=plain, "
+            "or an instruction-tuned model.",
+        )

@@ -1,0 +1,128 @@
+"""The built-in task: fine-tuning a causal language model."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from launcher.data.batch import Batch, collate
+from launcher.data.corpus import Corpus, Examples
+from launcher.data.examples import Example, Tokens
+from launcher.data.formats.base import RowFormat
+from launcher.data.step_sources import step_source_of
+from launcher.data.step_sources.base import Selection, StepSource
+from launcher.kernels.mixers import find_mixers
+from launcher.models import experts
+from launcher.models.heads import head_of
+from launcher.models.heads.base import Head
+from launcher.models.loading.place import DTYPES
+from launcher.models.towers import is_multimodal
+from launcher.objectives import Objective
+from launcher.parallel.context import ContextGroup
+from launcher.plan.schema import Plan
+from launcher.spec.schema import Spec
+from launcher.tasks.causal_lm.model import EXPERT_LOADS, LanguageModel
+from launcher.tasks.protocol import Measure, Split, Task
+from launcher.transforms.tiling import find_mlps
+
+
+def micro_batch(
+    objective: Objective, row_format: RowFormat, head: Head, examples: list[Example], packed: bool
+) -> Batch:
+    """The objective lays the sequences out, the head says where it reads, and the row format adds its fields."""
+    batch = objective.collate(examples, partial(collate, packed=packed))
+    batch["positions"] = head.read_positions(batch["positions"])
+    return row_format.collate(examples, batch)
+
+
+class CausalLM(Task):
+    """A recipe's model, data and objective as a `Task`. The loop treats it as it does a user's own."""
+
+    def __init__(self, plan: Plan, corpus: Corpus) -> None:
+        self.plan, self.spec, self.corpus = plan, plan.spec, corpus
+        self.objective, self.head = plan.spec.chosen_objective, head_of(plan.spec)
+        self.dtype, self.pads = DTYPES[plan.precision], not plan.packing
+        self.context: ContextGroup | None = None
+        self.first_head: Tensor | None = None
+        """The weight of a new head, as the run begins with it."""
+
+    def build_model(self) -> nn.Module:
+        from launcher.tasks.causal_lm.build import build_language_model, mapped_loader  # peft takes seconds to import
+
+        plan, corpus = self.plan, self.corpus
+        load = mapped_loader(self.spec, self.dtype)
+        model = build_language_model(
+            self.spec, load, corpus.vocabulary, plan.packing, plan.chunked_loss, weights=True, classes=corpus.classes
+        )
+        if plan.context_size > 1:
+            model.context = self.context = ContextGroup.join(plan.context_size)
+        policy = model.policy
+        self.first_head = self.head.new_weight(policy)
+        # These kinds have weights that only route, that are read past their adapter, or that wait for an image.
+        self.may_skip_parameters = bool(
+            experts.fused_experts(policy)
+            or find_mixers(policy)
+            or is_multimodal(policy.config)
+            or hasattr(policy.config, "cross_attention_layers")
+        )
+        return model
+
+    def tokenwise(self, model: LanguageModel) -> Sequence[nn.Module]:
+        return find_mlps(model)
+
+    def on_device(self, model: LanguageModel, device: torch.device) -> str | None:
+        """Each fast kernel is switched on once it has matched the plain path on this device."""
+        notices = [model.use_flash(device, self.dtype)] if self.plan.flash_attention else []
+        # On a CPU, timings are too noisy to decide by.
+        timed = device.type == "cuda" and self.spec.speed.fused == "auto"
+        for name, fusion in model.fusions.items():
+            if fault := fusion.prove(device, self.dtype, timed):
+                notices.append(f"The {name} fusion is left out, because {fault.rstrip('.')}.")
+        return " ".join(filter(None, notices)) or None
+
+    def examples(self, split: Split) -> Examples:
+        return self.corpus.train if split == "train" else self.corpus.eval
+
+    def sizes(self, split: Split) -> Any:
+        return self.examples(split).sizes()
+
+    def costs(self, split: Split) -> Any:
+        return self.examples(split).sizes(padded=self.pads)
+
+    def filler(self) -> Example:
+        """Two tokens of the first example."""
+        first = self.corpus.train[0]
+        sequences = tuple(Tokens(np.resize(each.ids, 2), np.array([False, True])) for each in first.sequences)
+        return Example(sequences, first.fields)
+
+    def mixture(self) -> Sequence[tuple[int, float]]:
+        return self.corpus.mixture
+
+    def step_source(self, examples: Selection, spec: Spec) -> StepSource:
+        return step_source_of(spec)(examples, spec, self.mixture())
+
+    def fingerprint(self) -> str:
+        return self.corpus.fingerprint()
+
+    def evaluation_fingerprint(self) -> str:
+        return self.corpus.eval.fingerprint()
+
+    def collate(self, examples: list[Example]) -> Batch:
+        batch = micro_batch(self.objective, self.corpus.row_format, self.head, examples, self.plan.packing)
+        return self.context.split(batch) if self.context else batch
+
+    def preview(self, split: Split, examples: Selection, measure: Measure) -> None:
+        self.objective.before_passes(examples, lambda others: measure(others, [each.size for each in others]))
+
+    def count(self, batch: Batch) -> int:
+        return self.objective.count(batch)
+
+    def loss(self, model: LanguageModel, batch: Batch) -> dict[str, Tensor]:
+        return model.sums(self.objective, batch)
+
+    def metrics(self, means: dict[str, Any]) -> dict[str, float]:
+        loads = means.pop(EXPERT_LOADS, None)
+        return means if loads is None else means | experts.balance(loads)

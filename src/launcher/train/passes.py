@@ -1,0 +1,127 @@
+"""From a step's examples to this rank's micro-batches, and from the passes over those to means over all ranks.
+
+A task's loss is a sum. Each micro-batch's is weighted by one over the targets of the whole step, on all ranks, before
+its backward pass. So the gradient is that of the step's mean, however the step was split.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from launcher.data.micro_batches import MicroBatcher
+from launcher.data.step_sources.base import Selection
+from launcher.models.with_loss import to_device
+from launcher.tasks.protocol import Task
+from launcher.train.strategies.base import Strategy
+
+
+@dataclass
+class MicroBatch:
+    """What one rank runs in one forward pass."""
+
+    content: Any
+    """On the host until its turn, since the plan leaves room on the device for one."""
+    count: int
+    """Its targets. A filler, which only keeps ranks in lockstep, has none."""
+
+    @property
+    def weight(self) -> float:
+        return 1.0 if self.count else 0.0
+
+
+class _Sums(NamedTuple):
+    """What the task's loss returned, added up. They are in one tensor, so that ranks add theirs in one collective."""
+
+    shapes: dict[str, torch.Size]
+    values: Tensor
+    """The loss first. They stay on the device."""
+
+
+class Passes:
+    """Runs a task's micro-batches under a strategy. Every rank makes the same calls, with the same examples."""
+
+    def __init__(self, task: Task, strategy: Strategy, smallest: int, heartbeat: Callable[[], None]) -> None:
+        """`smallest` is the least room that an example takes."""
+        self.task, self.strategy, self.group, self.heartbeat = task, strategy, strategy.group, heartbeat
+        # Examples are dealt to context groups, whose ranks all take the same ones. Usually a group is one rank.
+        context = strategy.plan.context_size
+        first_ranks = strategy.plan.ranks[::context]
+        self.data_group = self.group.rank // context
+        self.shares = [each.share * context for each in first_ranks]
+        self.budgets = [each.micro_batch_tokens * context for each in first_ranks]
+        two_fit = 2 * smallest <= self.budgets[self.data_group]
+        self.fillers = [task.filler()] * (2 if two_fit else 1)  # BatchNorm rejects a batch of one
+
+    def _batcher(self, examples: Selection) -> MicroBatcher:
+        return MicroBatcher(examples.costs, self.shares, self.budgets, self.task.pads)
+
+    def filler(self) -> MicroBatch:
+        return MicroBatch(self.task.collate(self.fillers), count=0)
+
+    def _collated(self, examples: Selection) -> MicroBatch:
+        batch = self.task.collate(list(examples))
+        return MicroBatch(batch, int(self.task.count(batch)))
+
+    def micro_batches(self, examples: Selection) -> list[MicroBatch]:
+        """This rank's share. All ranks get equally many."""
+        own = self._batcher(examples).split()[self.data_group]
+        return [self._collated(examples.take(places)) if places else self.filler() for places in own]
+
+    def fullest(self, examples: Selection, most_in_a_step: int) -> MicroBatch:
+        """The one that takes the most memory, of all that this rank could get from these examples."""
+        own_share = math.ceil(most_in_a_step * self.shares[self.data_group])
+        spare = 1 if len(self.shares) > 1 else 0  # ranks are balanced by tokens, so one may get an example more
+        places = self._batcher(examples).worst_case(self.data_group, min(own_share + spare, most_in_a_step))
+        return self._collated(examples.take(places))
+
+    def _sum_over(self, batches: list[MicroBatch], run: Callable[[MicroBatch, bool], dict[str, Tensor]]) -> _Sums:
+        shapes, rows = {}, []
+        for index, batch in enumerate(batches):
+            is_last = index == len(batches) - 1
+            sums = run(MicroBatch(to_device(batch.content, self.group.device.torch), batch.count), is_last)
+            shapes = {name: sums[name].shape for name in ("loss", *sorted(sums.keys() - {"loss"}))}
+            rows.append(torch.cat([sums[name].detach().float().flatten() for name in shapes]) * batch.weight)
+            self.heartbeat()
+        return _Sums(shapes, torch.stack(rows).sum(dim=0, dtype=torch.float64))
+
+    def _metrics(self, shapes: dict[str, torch.Size], means: NDArray[np.float64]) -> dict[str, float]:
+        named, start = {}, 0
+        for name, shape in shapes.items():
+            part = means[start : start + shape.numel()]
+            named[name] = part.reshape(shape) if shape else part.item()
+            start += shape.numel()
+        return self.task.metrics(named)
+
+    def train_step(self, batches: list[MicroBatch], weight: float, lr: float) -> tuple[dict[str, float], float]:
+        """One optimizer step on `weight` times the summed loss. Returns the weighted sums and the gradient norm."""
+
+        def forward_and_backward(batch: MicroBatch, is_last: bool) -> dict[str, Tensor]:
+            return self.strategy.accumulate(batch.content, weight * batch.weight, is_last)
+
+        sums = self._sum_over(batches, forward_and_backward)
+        totals, grad_norm = self.strategy.update(sums.values, lr)
+        return self._metrics(sums.shapes, np.array(totals) * weight), grad_norm
+
+    def means(self, parts: Iterable[Selection]) -> dict[str, float]:
+        """Over all these examples, with no gradient. Only one part at a time is collated."""
+        self.strategy.module.eval()
+        total, count = None, 0
+        for batches in map(self.micro_batches, parts):
+            sums = self._sum_over(batches, lambda batch, _: self.strategy.evaluate(batch.content))
+            total = sums.values if total is None else total + sums.values
+            count += sum(batch.count for batch in batches)
+        assert total is not None
+        *totals, count_over_ranks = self.group.sum_tensor(torch.cat([total, total.new_tensor([count])]))
+        self.strategy.end_evaluation()
+        self.strategy.module.train()
+        return self._metrics(sums.shapes, np.array(totals) / max(count_over_ranks, 1))
+
+    def measure(self, examples: list[Any], sizes: Sequence[int]) -> dict[str, float]:
+        """The `Measure` that a task is given."""
+        return self.means([Selection.of(examples, sizes)])
