@@ -10,7 +10,7 @@ from launcher.spec.keys import all_keys, keys_under
 from support.commands import ROOT, plan
 from support.doctor import FAILURE_LOGS, RULE_FILES
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [page for folder in ("", "docs", "benchmarks", "tests") for page in sorted((ROOT / folder).glob("*.md"))]
 
 
 def sources(pattern):
@@ -18,7 +18,8 @@ def sources(pattern):
 
 
 def test_each_failure_mode_has_a_test_that_exists():
-    rows = [line for line in sources("docs/failure-modes.md").splitlines() if re.match(r"\| (?!failure|---)", line)]
+    tables = sources("tests/README.md").partition("# Known failures")[2]
+    rows = [line for line in tables.splitlines() if re.match(r"\| (?!failure|---)", line)]
     tests = set(re.findall(r"def (test_\w+)", sources("tests/test_*.py")))
     assert len(rows) > 40
     assert [row for row in rows if row.split("`")[-2] not in tests] == []
@@ -30,10 +31,17 @@ def test_the_doctors_page_names_only_ids_that_exist():
     assert named - FAILURE_LOGS.keys() - RULE_FILES.keys() == set()
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def anchors(page):
+    headings = re.findall(r"(?m)^#+ (.*)", page.read_text(encoding="utf-8"))
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_and_keys(page):
     text = page.read_text(encoding="utf-8")
     assert [link for link in re.findall(r"\]\((?!https:)([\w/.-]+)", text) if not (page.parent / link).exists()] == []
+    sections = re.findall(r"\]\((?!https:)([\w/.-]*)#([\w-]+)", text)
+    assert [name for file, name in sections if name not in anchors(page.parent / (file or page.name))] == []
     named = re.findall(r"`((?:train|data|eval|memory|lora|checkpoint|speed|hardware)\.[a-z_.]+)[`=]", text)
     files = {"train.py", "memory.json", "speed.json", "checkpoint.json"}
     assert [key for key in named if key not in all_keys() and not keys_under(key) and key not in files] == []
