@@ -1,5 +1,6 @@
 """For the doctor: whether another tool's recipe fits, by the importer and the planner."""
 
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -18,8 +19,8 @@ def _as_configured(config: Config, spec: Spec, devices: int) -> dict[str, Any]:
     """What the importer leaves to the plan, and that tool takes from the file."""
     settings = config.settings
     rows = number(settings, "micro_batch_size") or number(settings, "per_device_train_batch_size") or 1
-    file = text(settings, "deepspeed")  # its name gives the stage, as in zero2.json or ds_z3_config.json
-    zero = next((f"zero{stage}" for stage in "321" if f"zero{stage}" in file or f"_z{stage}" in file), None)
+    stage = re.search(r"(?:zero|_z)([123])", text(settings, "deepspeed"))  # as in zero2.json or ds_z3_config.json
+    zero = stage and f"zero{stage[1]}"
     shards = any(text(settings, key) not in ("", "[]", "False") for key in ("fsdp", "fsdp_config"))
     recomputes = text(settings, "gradient_checkpointing", str("base_model" not in settings)).lower() != "false"
     offloads = "offload" in text(settings, "deepspeed") or any(
