@@ -43,7 +43,8 @@ class Checkpointer:
         state = self.strategy.state() | (persistent_buffers(self.strategy.root.model) if group.is_first else {})
         try:
             with warnings.catch_warnings(action="ignore"):
-                dcp.save(state, storage_writer=BoundedWriter(partial, only_largest))
+                # Alone, it stays out of gloo's threads, as `Group.gather` does.
+                dcp.save(state, storage_writer=BoundedWriter(partial, only_largest), no_dist=group.size == 1)
         except BaseException:
             shutil.rmtree(partial, ignore_errors=True)  # on a full disk, the space is needed to report it
             raise

@@ -1,5 +1,7 @@
 """Taking a card, or the CPU, and measuring its memory."""
 
+import ctypes
+import platform
 import resource
 
 import psutil
@@ -65,3 +67,5 @@ class Device:
     def release_cache(self) -> None:
         if self.is_cuda:
             torch.cuda.empty_cache()
+        elif platform.libc_ver()[0] == "glibc":  # which `ALLOCATOR_SETTINGS` tells to keep what is freed
+            ctypes.CDLL(None).malloc_trim(0)

@@ -60,6 +60,10 @@ class Group:
         return self.rank == 0
 
     def gather(self, value: T) -> list[T]:
+        # A large copy in one of gloo's threads starts more OpenMP threads. With more of those than cores, each sleeps
+        # between operations, which halves the speed of small ones on a CPU.
+        if self.size == 1:
+            return [value]
         values: list[Any] = [None] * self.size
         dist.all_gather_object(values, value)
         return values
