@@ -13,10 +13,11 @@ meta-llama/Llama-3.1-8B-Instruct:
    num_hidden_layers: 32, num_attention_heads: 32, num_key_value_heads: 8, max_position_embeddings: 131072,
    rope_parameters: &llama3 {rope_type: llama3, rope_theta: 500000.0, factor: 8.0, low_freq_factor: 1.0,
                              high_freq_factor: 4.0, original_max_position_embeddings: 8192}}
-meta-llama/Llama-3.2-1B:
+meta-llama/Llama-3.2-1B: &llama1b
   {model_type: llama, dtype: bfloat16, vocab_size: 128256, hidden_size: 2048, intermediate_size: 8192,
    num_hidden_layers: 16, num_attention_heads: 32, num_key_value_heads: 8, max_position_embeddings: 131072,
    tie_word_embeddings: true, rope_parameters: {<<: *llama3, factor: 32.0}}
+meta-llama/Llama-3.2-1B-Instruct: *llama1b
 meta-llama/Llama-3.1-70B-Instruct:
   {model_type: llama, dtype: bfloat16, vocab_size: 128256, hidden_size: 8192, intermediate_size: 28672,
    num_hidden_layers: 80, num_attention_heads: 64, num_key_value_heads: 8, max_position_embeddings: 131072,

@@ -168,6 +168,11 @@ def test_datasets_fingerprints_its_content():
         ("transformers/integrations/liger.py", ["_apply_liger_kernel_to_instance"]),
         ("transformers/integrations/moe.py", ["._apply_post_expert_norm("]),
         ("transformers/integrations/mxfp4.py", ["def convert_moe_packed_tensors(", "rows_per_chunk"]),
+        (
+            "transformers/generation/continuous_batching/continuous_api.py",
+            ["self.logit_processor =", "self.num_return_sequences =", "self.batch_processor"],
+        ),
+        ("transformers/generation/continuous_batching/cb_logits_processors.py", ["self.tensors_required ="]),
         ("torch/cuda/__init__.py", ["torch._C._cuda_getArchFlags()"]),
     ],
 )

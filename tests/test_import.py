@@ -231,7 +231,8 @@ def test_a_configs_text_stays_text_and_its_secrets_stay_out():
 @pytest.mark.parametrize(
     ("text", "reason"),
     [
-        ("base_model: a/b\nrl: grpo", "rl: grpo, which launch does not have"),
+        ("base_model: a/b\nrl: ebft", "rl: ebft, which launch does not have"),
+        ("base_model: a/b\nrl: grpo", "no trl.reward_funcs"),
         ("base_model: a/b\nsequence_len: [1]", "sequence_len has a value"),
         ("base_model: a/b\nlearning_rate: -1", "gives no valid recipe: .*train.lr"),
         ("model_name_or_path: a/b\nexport_dir: c", "trains nothing"),
@@ -244,3 +245,40 @@ def test_a_configs_text_stays_text_and_its_secrets_stay_out():
 def test_what_gives_no_recipe_is_refused(text, reason):
     Path("config.yml").write_text(text)
     assert re.search(reason, refused("import", "config.yml"))
+
+
+GRPO = """
+base_model: org/model
+rl: grpo
+trl:
+  beta: 0.01
+  max_completion_length: 100
+  num_generations: 4
+  loss_type: dr_grpo
+  num_iterations: 2
+  top_p: 0.9
+  use_vllm: true
+  reward_funcs: [marks.correct, org/judge]
+  reward_weights: [1, 0.5]
+vllm: {gpu_memory_utilization: 0.4}
+datasets: [{path: org/sums, type: marks.as_prompts}]
+micro_batch_size: 6
+gradient_accumulation_steps: 2
+learning_rate: 5e-6
+max_steps: 40
+warmup_steps: 6
+"""
+
+
+def test_an_axolotl_grpo_config_counts_prompts_and_flags_what_would_bias_it():
+    Path("marks.py").touch()
+    spec, result = imported(GRPO, "--devices", 2)
+    rl = spec.get("rl")
+    assert rl.reward == (f"{Path('marks.py').absolute()}:correct", "org/judge")
+    assert (rl.reward_weights, rl.max_tokens, rl.group_size, spec.get("kl.beta")) == ((1, 0.5), 100, 4, 0.01)
+    assert (rl.loss, rl.scale_advantages) == ("dr_grpo", True)  # Axolotl scales them unless told not to
+    assert spec.train.global_batch_size == 6 * 2 * 2 // 4
+    assert (rl.updates, spec.train.steps, spec.train.warmup) == (2, 20, "3steps")
+    assert "trl.top_p" in result.err
+    assert "marks.as_prompts" in result.err
+    assert "vllm" not in result.err

@@ -17,6 +17,10 @@ class RunError(Refusal):
     """A worker stops on purpose, because going on would give a wrong result."""
 
 
+class StepFailed(RunError):
+    """All ranks give up a step or an evaluation alike, with the weights untouched. So the run can still be saved."""
+
+
 class RunFailed(RunError):
     """The workers ended with a failure. `path` is the run folder."""
 

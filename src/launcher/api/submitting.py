@@ -41,7 +41,7 @@ def _stand_ins(spec: Spec, before: RunFolder | None) -> dict[str, Any]:
         changes["model"] = earlier.model.model_dump()
     if spec.model.adapter in result:
         changes["lora"] = earlier.lora.model_dump()
-    return changes | ({"reference": earlier.model.name} if spec.reference in result else {})
+    return changes | {key: earlier.model.name for key in ("reference", "teacher") if spec.get(key) in result}
 
 
 def _fetch(spec: Spec, display: Display) -> tuple[Spec, DataFacts | None]:

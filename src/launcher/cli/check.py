@@ -1,11 +1,12 @@
 """`launch check`"""
 
+import os
 import tempfile
 import time
 from argparse import ArgumentParser, Namespace, RawDescriptionHelpFormatter
 from pathlib import Path
 
-from launcher.check.parts import PARTS
+from launcher.check.parts import PARTS, VLLM_VARIABLE
 from launcher.check.report import Report, Section
 from launcher.check.runner import run_part
 from launcher.cli.main import DONE, FAILED
@@ -25,6 +26,7 @@ def add_options(parser: ArgumentParser) -> None:
         "--device", choices=["auto", "cuda", "cpu"], default="auto", help="auto: the cards, if there are any"
     )
     parser.add_argument("--report", type=Path, default=Path("launch-check.md"), metavar="FILE", help="(%(default)s)")
+    parser.add_argument("--vllm", type=Path, metavar="FOLDER", help="a Python environment with vLLM, for `rl` to try")
     parser.formatter_class = RawDescriptionHelpFormatter
     parser.epilog = "parts:\n" + "\n".join(f"  {name:<12}{text}" for name, text in PARTS.items())
 
@@ -43,6 +45,8 @@ def run(options: Namespace) -> int:
         raise Refusal(f"the check has no part {unknown[0]!r}.", f"Choose from: {', '.join(PARTS)}.")
     inventory = take_inventory(Hardware(nodes=1, device_type=options.device), to_run_here=True)
     check_torch(inventory.cards)
+    if options.vllm:
+        os.environ[VLLM_VARIABLE] = str(options.vllm.expanduser().absolute())
     for warning in inventory.warnings:
         say(warning, "yellow")
     with tempfile.TemporaryDirectory(prefix="launch-check-") as scratch:

@@ -84,17 +84,17 @@ def run(options: Namespace) -> None:
     for notice in data.notices:
         say(notice, "yellow")
     trained = sum(each.targets for each in corpus.summaries) / sum(each.tokens for each in corpus.summaries)
-    say(
-        f"{counted(data.examples, 'example')} to train on, with {counted(data.tokens, 'token')}, "
-        f"{trained:.0%} of them trained."
-    )
+    are_prompts = corpus.row_format.is_prompt_only
+    fate = "all of them prompts" if are_prompts else f"{trained:.0%} of them trained"
+    say(f"{counted(data.examples, 'example')} to train on, with {counted(data.tokens, 'token')}, {fate}.")
     say(f"{counted(data.eval_examples, 'example')} to evaluate on. The run takes {counted(data.steps, 'step')}.\n")
     _histogram(corpus)
     for index in range(min(options.examples, len(examples))):
         example = examples[index]
         fields = "".join(f", {name} {value}" for name, value in corpus.row_format.shown_fields(example).items())
         marks = "⟦trained⟧ tokens are" if head_of(spec).predicts_tokens else "the ⟦scored⟧ token is"
+        marks = "the model goes on from here" if are_prompts else f"{marks} marked"
         sides = (", chosen", ", rejected") if len(example.sequences) == 2 else ("",)
         for side, sequence in zip(sides, example.sequences, strict=True):
-            say(f"\nExample {index + 1}{side}{fields}; {marks} marked", "bold")
+            say(f"\nExample {index + 1}{side}{fields}; {marks}", "bold")
             console.print(_highlighted(sequence, tokenizer), soft_wrap=True)

@@ -22,6 +22,8 @@ _COLOURS = {
     "activations": "green",
     "logits": "yellow",
     "buffers": "red",
+    "sampler": "bright_blue",
+    "cache": "bright_green",
 }
 
 

@@ -48,7 +48,7 @@ def show_runs(folders: Sequence[RunFolder], names: Sequence[str]) -> None:
             time.strftime("%Y-%m-%d %H:%M", time.localtime(each.began)),
             each.state,
             f"{each.step}/{each.steps or '?'}",
-            *("" if loss is None else f"{loss:.4f}" for loss in (each.loss, each.eval_loss)),
+            *each.outcomes,
             each.objective,
             each.model,
             f"{each.strategy} on {each.devices}",

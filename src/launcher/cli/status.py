@@ -29,6 +29,7 @@ def run(options: Namespace) -> None:
         "model": f"{summary.model} ({summary.method}), {summary.strategy} on {summary.devices}",
         "progress": summary.progress or "no step yet",
         "eval loss": summary.eval_loss is not None and f"{summary.eval_loss:.4f} at step {summary.eval_step}",
+        "eval reward": summary.eval_reward is not None and f"{summary.eval_reward:.4f} at step {summary.eval_step}",
         "fp16": summary.skipped_steps and f"{summary.skipped_steps} steps skipped",
         "peak memory": summary.memory
         and f"{size(summary.memory[0])} predicted, {size(summary.memory[1])} measured ({summary.memory[2]})",

@@ -25,6 +25,9 @@ CACHE_FORMAT = 2
 READING = 3
 """Goes up by one whenever the same rows and settings come to give other tokens."""
 
+PLACE = "place in its source"
+"""A field that says where a row came from. It is no part of the data, which stays the same if its lines move."""
+
 _FILES = ("ids", "trained", "ends", "later", "keys", "fields", "field_offsets")
 _MOST_SHARED_LINES = 10_000
 _LINE = re.compile(rb".*")
@@ -61,7 +64,8 @@ class Summary(BaseModel):
 
 
 def _as_bytes(fields: Fields) -> list[bytes]:
-    return [(value if isinstance(value, str) else json.dumps(value)).encode() for value in fields.values()]
+    values = (value for name, value in fields.items() if name != PLACE)
+    return [(value if isinstance(value, str) else json.dumps(value)).encode() for value in values]
 
 
 def _keys_of(row: EncodedRow) -> bytes:

@@ -40,9 +40,12 @@ class Examples(Sequence[Any]):
         return len(self.chosen)
 
     def __getitem__(self, index: Any) -> Any:
-        number = self.chosen[index]
-        cache = int(np.searchsorted(self.starts, number, side="right")) - 1
-        return self.caches[cache][int(number - self.starts[cache])]
+        cache = self.source_of(index)
+        return self.caches[cache][int(self.chosen[index] - self.starts[cache])]
+
+    def source_of(self, index: int) -> int:
+        """Which of the caches holds an example."""
+        return int(np.searchsorted(self.starts, self.chosen[index], side="right")) - 1
 
     def sizes(self, padded: bool = False) -> NDArray[np.int64]:
         return np.concatenate([cache.sizes(padded) for cache in self.caches])[self.chosen]

@@ -53,6 +53,14 @@ class Dialogue:
 
 
 @dataclass(frozen=True)
+class Unanswered:
+    """Messages that wait for the model's own turn."""
+
+    messages: list[Message]
+    tools: list[dict[str, Any]] | None = None
+
+
+@dataclass(frozen=True)
 class Document:
     """Plain text. `continues` says that the next row has more of it."""
 

@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 
 from launcher.data import too_long
+from launcher.data.chat.dialect import ANSWER
 from launcher.data.chat.layout import RenderedDialogue, Templated, Untemplated
 from launcher.data.chat.special_tokens import SpecialTokens, in_strings, unmarked
 from launcher.data.chat.tokenise import Tokeniser, Turn
-from launcher.data.dialogue import Call, Continuation, Dialogue, Document, Message, Tokenised
+from launcher.data.dialogue import Call, Continuation, Dialogue, Document, Message, Tokenised, Unanswered
 from launcher.data.examples import EncodedRow, Example, Fields, Tokens
 from launcher.data.held_out import key_of, prompt_key, text_key
 from launcher.data.parsing.fields import is_empty
@@ -93,6 +94,27 @@ class Encoder:
         shown = self.chat.prompt([Message("user", text)]) if as_dialogue else text
         return self._with_one_bos(self.tokeniser.text(shown), wrapped)
 
+    def prompt_of(self, prompt: Unanswered) -> list[int]:
+        """The same for messages."""
+        return self._with_one_bos(self.tokeniser.text(self._asking(prompt, Remarks())), self.templated)
+
+    def scored_dialogue(self, messages: list[Message]) -> Tokens:
+        """For a score head: a finished dialogue, which may end on a blank answer."""
+        assert self.scored
+        wrapped = [replace(each, content=self._spelled(each.content, Remarks(), self.templated)) for each in messages]
+        if isinstance(self.chat, Templated):
+            text = self.chat.template.finished(self.chat.dialect.form.write(wrapped))
+            return self.scored.of_tokens(self._with_one_bos(self.tokeniser.text(text), templated=True))
+        text = self.chat.prompt(wrapped[:-1]) + wrapped[-1].content + self.eos_text
+        return self.scored.of_response(self._with_one_bos(self.tokeniser.text(text), templated=False))
+
+    def _asking(self, prompt: Unanswered, remarks: Remarks) -> str:
+        """The text that a trained turn would follow. It is laid out with a made-up one, for the same checks."""
+        answered = Dialogue([*prompt.messages, replace(ANSWER, trained=True)], prompt.tools)
+        text = _prompt_of(self._lay_out(answered, remarks))
+        remarks.notices -= {Notice.END_ADDED, Notice.REASONING_CLOSED}  # they are of the made-up turn
+        return text
+
     def _with_one_bos(self, ids: list[int], templated: bool) -> list[int]:
         if ids[:2] == [self.bos, self.bos]:
             return ids[1:]
@@ -132,7 +154,10 @@ class Encoder:
             else:
                 read.templated, read.prompt_key = self.templated, prompt_key(content.messages)
                 try:
-                    read.sides.append(self._lay_out(content, read.remarks))
+                    if isinstance(content, Unanswered):
+                        read.sides.append(RenderedDialogue([[Turn(self._asking(content, read.remarks), "", "")]]))
+                    else:
+                        read.sides.append(self._lay_out(content, read.remarks))
                 except Refusal as refusal:
                     raise Refusal(f"{row.where}: {refusal.problem}", *refusal.details) from None
         if len(read.sides) == 2 and any(len(side.examples) > 1 for side in read.sides):

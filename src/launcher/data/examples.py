@@ -19,6 +19,8 @@ class Tokens(NamedTuple):
     ids: NDArray[np.int32]
     loss_mask: NDArray[np.bool_]
     """True for each token that the model learns to predict. Under a score head, for the one that is scored."""
+    shared: int = 0
+    """Its first tokens that are those of the sequence before it, as a prompt is. A pack holds them only once."""
 
     def labels(self) -> NDArray[np.int64]:
         return np.where(self.loss_mask, self.ids, IGNORED).astype(np.int64)
@@ -34,12 +36,12 @@ class Example:
     """What a step counts as one, and what is never split between micro-batches."""
 
     sequences: tuple[Tokens, ...]
-    """One, or the chosen and the rejected."""
+    """One, the chosen and the rejected, or rollouts of one prompt."""
     fields: Fields = field(default_factory=dict)
 
     @property
     def size(self) -> int:
-        return sum(len(sequence.ids) for sequence in self.sequences)
+        return sum(len(sequence.ids) - sequence.shared for sequence in self.sequences)
 
 
 class EncodedRow(NamedTuple):

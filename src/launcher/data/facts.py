@@ -74,8 +74,9 @@ def _refuse_many_too_long(corpus: Corpus, spec: Spec) -> None:
     for source, cache in zip(spec.data.entries, corpus.sources, strict=False):
         summary = cache.summary
         if (lost := summary.dropped.get(too_long.TOO_LONG, 0)) > max(_FEW_ROWS, _MOST_LOST * summary.rows):
+            lacking = "prompt" if corpus.row_format.is_prompt_only else "response"
             raise Refusal(
-                f"{lost:,} of the {summary.rows:,} rows of {source.path} have no whole response within "
+                f"{lost:,} of the {summary.rows:,} rows of {source.path} have no whole {lacking} within "
                 f"data.max_length={spec.data.max_length}, which is too many to leave out.",
                 *(notice.partition(". ")[2] for notice in summary.notices if notice.startswith(TOO_LONG)),
                 "Or choose: data.too_long=drop leaves them out, and data.too_long=cut trains responses with no end.",

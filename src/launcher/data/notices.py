@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from launcher.data.chat.layout import Templated, Untemplated
+from launcher.data.formats import row_format_of
 from launcher.data.parsing.columns import Columns
 from launcher.data.parsing.transcripts import NOTHING_SHARED
 from launcher.data.tally import Notice, Tally
@@ -54,6 +55,8 @@ def notices(tally: Tally, source: Source, spec: Spec, chat: Templated | Untempla
         fate = f"{tally.responses_cut:,} of {counted(tally.responses, 'response')} {_FATES[data.too_long]}"
         if not head_of(spec).predicts_tokens and data.too_long in ("auto", "cut"):
             fate = "they are scored by their start"
+        if row_format_of(spec).is_prompt_only:
+            fate = "they are left out, since a prompt that is cut would ask something else"
         yield (
             f"{TOO_LONG}{over:,} of {counted(tally.lengths.total(), 'row')} pass {data.max_length:,} tokens, "
             f"so {fate}. {_length_to_keep(tally, data)}"

@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from launcher.errors import Refusal
-from launcher.importer import trainer
+from launcher.importer import axolotl_grpo, trainer
 from launcher.importer.axolotl_data import carry_data, carry_tokens
 from launcher.importer.translation import FOLDERS, FROM_MODEL, KERNELS, REPORTING, Translation
 
@@ -18,8 +18,9 @@ DERIVED = trainer.DERIVED | {
     r"\w*swanlab\w*|\w*otel\w*|comet_\w+|hub_\w+|eval_(table_size|max_new_tokens|causal_lm_metrics)"
     r"|do_causal_lm_eval": REPORTING,
     r"eta_min|adam_eps|test_value": "Axolotl has no such keys, and ignores them",
+    **axolotl_grpo.DERIVED,
 }
-HARMLESS: dict[str, Any] = {
+HARMLESS: dict[str, Any] = axolotl_grpo.HARMLESS | {
     "shuffle_merged_datasets": (True,),
     "cosine_constant_lr_ratio": (0,),
     "tokenizer_use_fast": (True,),
@@ -28,8 +29,9 @@ HARMLESS: dict[str, Any] = {
 }
 _NO_MEDIA = "Only text is trained, and rows with images or audio are dropped"
 ADVICE = trainer.ADVICE | dict.fromkeys(("processor_type", "skip_prepare_dataset", "image_size"), _NO_MEDIA)
+ADVICE |= axolotl_grpo.ADVICE
 _KERNEL_PLUGINS = re.compile(r"\.(liger|cut_cross_entropy|kernels|expert_parallel|swanlab)\.")
-_OBJECTIVES = ("dpo", "orpo", "kto")
+_OBJECTIVES = ("dpo", "orpo", "kto", "grpo")
 _QUOTED = {"true": True, "false": False}
 
 
@@ -96,6 +98,8 @@ def _objective(found: Translation) -> None:
             f"{found.path} has {f'rl: {kind}' if kind else 'process_reward_model'}, which launch does not have.",
             f"It has supervised fine-tuning, {', '.join(_OBJECTIVES)} and reward models.",
         )
+    if kind == "grpo":
+        return axolotl_grpo.carry_settings(found)
     if is_reward and (outputs := found.take("num_labels", 1, int)) != 1:
         found.lack("num_labels", outputs, "The recipe's head has one output")
     found.set("objective", "reward" if is_reward else kind)
@@ -118,6 +122,8 @@ def _batch(found: Translation) -> None:
     sharing = (found.take("context_parallel_size", 1, int) or 1) * (found.take("tensor_parallel_size", 1, int) or 1)
     is_packed = found.take("sample_packing", False, bool) and "objective" not in found.recipe
     trainer.carry_batch(found, per_device, accumulation, sharing, is_packed)
+    if found.recipe.get("objective") == "grpo":
+        axolotl_grpo.count_prompts(found)
 
 
 def _schedule(found: Translation) -> None:

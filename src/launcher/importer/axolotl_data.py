@@ -40,6 +40,7 @@ _TYPES: dict[tuple[str, str], tuple[dict[str, str], dict[str, str], list[str]]] 
         ["system", "tools"],
     ),
     ("dpo", "chat_template.default"): (_MESSAGES | _PAIR, {"messages_field": "messages"} | _PAIR_DEFAULTS, []),
+    ("grpo", "None"): ({}, {"prompt_field": "prompt"}, []),
     ("reward", "bradley_terry.chat_template"): ({}, {"prompt_field": "input"} | _PAIR_DEFAULTS, ["system"]),
 }
 _GUESSED = {"text_column": "text_field", "field_instruction": "prompt_field", "field_output": "response_field"}
@@ -69,6 +70,9 @@ def _source(found: Translation, given: Any) -> tuple[dict[str, Any], str]:
     known = _TYPES.get((found.recipe.get("objective", "sft"), str(kind)))
     if known:
         names, defaults, besides = known
+    elif found.recipe.get("objective") == "grpo":
+        found.lack("datasets.type", kind, "That code is not run. See rl.system_prompt, or save the rows that it makes")
+        names, defaults, besides = {}, {}, []
     else:
         found.lack("datasets.type", kind, "The fields are laid out by the chat template. Check them with `launch data`")
         names, defaults, besides = _GUESSED, {}, []

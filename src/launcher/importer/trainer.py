@@ -86,7 +86,9 @@ def _check_deepspeed(found: Translation) -> None:
 
 def carry_dropout(found: Translation, lora_dropout: float) -> None:
     """The preference trainers turn all dropout off. The others keep the model's too."""
-    is_off = found.recipe.get("objective") in ("dpo", "orpo", "kto")
+    is_off = found.recipe.get("objective") in ("dpo", "orpo", "kto", "grpo")
+    if found.recipe.get("objective") == "grpo" and lora_dropout and found.recipe["method"] != "full":
+        found.lack("lora_dropout", lora_dropout, "The trainer's probabilities would not be the sampler's")
     found.set("lora.dropout", None if is_off or found.recipe["method"] == "full" else lora_dropout or None)
     found.set("model.dropout", None if is_off else True)
 

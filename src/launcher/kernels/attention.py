@@ -1,8 +1,11 @@
-"""Causal attention over packed sequences. None sees another, and no mask spans the pack."""
+"""Causal attention over packed sequences. None sees another, and no mask spans the pack.
+
+The rollouts of one prompt are the exception: the first holds the prompt, and the others attend to it there.
+"""
 
 import inspect
-from collections.abc import Collection, Iterable, Sequence
-from functools import partial
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from functools import cached_property, partial
 from itertools import accumulate
 from typing import Any
 
@@ -13,7 +16,7 @@ from transformers import AttentionInterface
 
 from launcher.compat.torch import FakeTensor
 from launcher.errors import first_line
-from launcher.kernels.banded import Band
+from launcher.kernels.banded import QUERY_BLOCK, Band
 from launcher.models.work import Work, count
 from launcher.parallel.context import ContextGroup, repeat_heads
 
@@ -30,18 +33,47 @@ class Segments:
         device: torch.device,
         context: ContextGroup | None = None,
         fused: Any = None,
+        shared: Sequence[int] = (),
     ) -> None:
         self.lengths, self.flash_sizes, self.context = list(lengths), flash_sizes, context
         self.fused, self.block_masks = fused, dict[int | None, Any]()
-        self.bounds = None
-        if flash_sizes:
-            bounds = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32)
-            self.bounds = (bounds.pin_memory() if device.type == "cuda" else bounds).to(device, non_blocking=True)
+        self.device, self.shared = device, [*shared, *[0] * (len(lengths) - len(shared))]
+        self.key_lengths = [own + before for own, before in zip(self.lengths, self.shared, strict=True)]
+        self.bounds = self._bounds(self.lengths) if flash_sizes else None
+
+    def _on_device(self, values: Tensor) -> Tensor:
+        return (values.pin_memory() if self.device.type == "cuda" else values).to(self.device, non_blocking=True)
+
+    def _bounds(self, lengths: list[int]) -> Tensor:
+        return self._on_device(torch.tensor([0, *accumulate(lengths)], dtype=torch.int32))
+
+    @cached_property
+    def key_bounds(self) -> Tensor:
+        return self._bounds(self.key_lengths)
+
+    @cached_property
+    def keys_seen(self) -> Tensor:
+        """For one sequence after another: the places of the tokens that it shares, and then of its own."""
+        places, holder = [], 0
+        for start, length, shared in zip(accumulate([0, *self.lengths]), self.lengths, self.shared, strict=False):
+            holder = holder if shared else start
+            places += [holder + torch.arange(shared), start + torch.arange(length)]
+        return self._on_device(torch.cat(places))
+
+    def _sharing_blocks(self, window: int | None) -> Iterator[tuple[slice, Tensor]]:
+        sequences = zip(self.lengths, self.shared, self.keys_seen.split(self.key_lengths), strict=True)
+        for start, (length, shared, keys) in zip(accumulate([0, *self.lengths]), sequences, strict=False):
+            for first in range(0, length, QUERY_BLOCK):
+                last = min(first + QUERY_BLOCK, length)
+                earliest = max(0, shared + first - window + 1) if window else 0
+                yield slice(start + first, start + last), keys[earliest : shared + last]
 
     def plain(self, band: Band, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None = None) -> Tensor:
         """One example at a time."""
         # Kernels without grouped-query support would otherwise give way to the quadratic one.
         key, value = repeat_heads(key, query.shape[1]), repeat_heads(value, query.shape[1])
+        if any(self.shared):
+            return band.over(partial(self._sharing_blocks, band.window), query, key, value, sinks).transpose(1, 2)
         if len(self.lengths) == 1:
             return _one_example(query, key, value, sinks, band).transpose(1, 2).contiguous()
         examples = zip(*(states.split(self.lengths, dim=2) for states in (query, key, value)), strict=True)
@@ -62,9 +94,12 @@ def _varlen(query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale
         options["enable_gqa"] = True
     else:
         key, value = repeat_heads(key, query.shape[1]), repeat_heads(value, query.shape[1])
-    longest, bounds = max(segments.lengths), segments.bounds
-    by_token = [states[0].transpose(0, 1) for states in (query, key, value)]
-    outputs: Any = varlen_attn(*by_token, bounds, bounds, longest, longest, **options)  # type: ignore[arg-type, call-arg]
+    queries, keys, values = (states[0].transpose(0, 1) for states in (query, key, value))
+    bounds = key_bounds = segments.bounds
+    if any(segments.shared):  # the kernel lines each sequence's last query up with its last key
+        keys, values, key_bounds = keys[segments.keys_seen], values[segments.keys_seen], segments.key_bounds
+    longest = max(segments.lengths), max(segments.key_lengths)
+    outputs: Any = varlen_attn(queries, keys, values, bounds, key_bounds, *longest, **options)  # type: ignore[arg-type]
     return outputs[None]
 
 
@@ -100,7 +135,7 @@ def _whole_pack(
         if isinstance(query, FakeTensor) and query.is_cpu:
             return TracedKernel.apply(query, key, value, segments.lengths, band.window)
         return _varlen(query, key, value, segments, band.scale, band.window)
-    if segments.fused and segments.fused.serves(band, query, value, sinks):
+    if segments.fused and not any(segments.shared) and segments.fused.serves(band, query, value, sinks):
         outputs: Tensor = segments.fused(segments, band, query, key, value, sinks=sinks)
         return outputs
     return segments.plain(band, query, key, value, sinks)
@@ -133,17 +168,17 @@ def packed_attention(
 AttentionInterface.register(PACKED, packed_attention)
 
 
-def _varlen_error(device: torch.device, dtype: torch.dtype, head_size: int) -> float:
+def _varlen_error(device: torch.device, dtype: torch.dtype, head_size: int, shares: bool) -> float:
     """The flash kernel's largest relative error against the plain path in fp32, gradients included."""
     generator = torch.Generator().manual_seed(0)
-    lengths = [37, 1, 90]
+    lengths = [37, 11 if shares else 1, 90]
     states = [
         torch.randn(1, heads, sum(lengths), head_size, generator=generator).to(device, dtype) for heads in (4, 2, 2)
     ]
 
     def attend(varlen: bool, window: int | None) -> list[Tensor]:
         inputs = [each.detach().to(dtype if varlen else torch.float32).requires_grad_() for each in states]
-        segments = Segments(lengths, [head_size] if varlen else [], device)
+        segments = Segments(lengths, [head_size] if varlen else [], device, shared=[0, 20, 0] if shares else ())
         outputs, _ = packed_attention(None, *inputs, None, segments=segments, sliding_window=window)
         return [each.float() for each in (outputs, *torch.autograd.grad(outputs.float().square().sum(), inputs))]
 
@@ -151,10 +186,10 @@ def _varlen_error(device: torch.device, dtype: torch.dtype, head_size: int) -> f
     return max(float(((fast - plain).norm() / plain.norm()).detach().nan_to_num(1)) for fast, plain in pairs)
 
 
-def varlen_fault(device: torch.device, dtype: torch.dtype, head_size: int) -> str | None:
-    """Why the flash kernel must not be used here for heads of this size."""
+def varlen_fault(device: torch.device, dtype: torch.dtype, head_size: int, shares: bool = False) -> str | None:
+    """Why the flash kernel must not be used here for heads of this size. `shares` is for rollouts of one prompt."""
     try:
-        error_share = _varlen_error(device, dtype, head_size)
+        error_share = _varlen_error(device, dtype, head_size, shares)
     except Exception as error:  # whatever is wrong with it, the plain path still works
         return first_line(error)[:200]
     return f"it differs from the plain path by {error_share:.0%}" if error_share > 0.03 else None

@@ -1,7 +1,8 @@
 """Attention with a sliding window, a soft cap or sinks, which SDPA lacks, a block of queries at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +13,9 @@ from torch.utils.checkpoint import checkpoint
 from launcher.compat.torch import FakeTensor
 from launcher.models.work import standing_for
 
-_QUERY_BLOCK = 512
+QUERY_BLOCK = 512
+Blocks = Callable[[], Iterable[tuple[slice, slice | Tensor]]]
+"""Gives each block's queries, and the keys that they may see. Those end with the queries' own."""
 
 
 @dataclass(frozen=True)
@@ -27,23 +30,29 @@ class Band:
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None) -> Tensor:
         """Scores or masks are made again in the backward pass rather than kept."""
         if not self.dropout:
-            outputs: Tensor = _ByBlocks.apply(self, query, key, value, sinks)
-            return outputs
+            return self.over(
+                partial(self.blocks, query.shape[2], isinstance(query, FakeTensor)), query, key, value, sinks
+            )
         # torch's checkpoint draws the same dropout again. Each block's gradient is then as large as the example.
-        blocks = [(query[:, :, rows], key[:, :, seen], value[:, :, seen]) for rows, seen in self.blocks(query)]
+        spans = self.blocks(query.shape[2], is_traced=False)
+        blocks = [(query[:, :, rows], key[:, :, seen], value[:, :, seen]) for rows, seen in spans]
         return torch.cat([checkpoint(self.attend, *block, sinks, use_reentrant=False) for block in blocks], dim=2)
 
-    def blocks(self, query: Tensor) -> Iterator[tuple[slice, slice]]:
+    def over(self, blocks: Blocks, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None) -> Tensor:
+        outputs: Tensor = _ByBlocks.apply(self, blocks, query, key, value, sinks)
+        return outputs
+
+    def blocks(self, length: int, is_traced: bool) -> Iterator[tuple[slice, slice]]:
         """Each block's queries, and the keys that they may see."""
-        starts = range(0, query.shape[2], _QUERY_BLOCK)
+        starts = range(0, length, QUERY_BLOCK)
         repeats = 1.0
-        if isinstance(query, FakeTensor) and not self.dropout and len(starts) > 2:
+        if is_traced and len(starts) > 2:
             # The planner's. The last blocks take the most memory, and the others see fewer keys on average.
-            reach = min(self.window or query.shape[2], query.shape[2]) / query.shape[2]
-            starts, repeats = starts[-2:], query.shape[2] / (query.shape[2] - starts[-2]) * (1 - reach / 2)
+            reach = min(self.window or length, length) / length
+            starts, repeats = starts[-2:], length / (length - starts[-2]) * (1 - reach / 2)
         with standing_for(repeats):
             for start in starts:
-                end = start + _QUERY_BLOCK
+                end = start + QUERY_BLOCK
                 yield slice(start, end), slice(max(0, start - self.window + 1) if self.window else 0, end)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None = None) -> Tensor:
@@ -66,13 +75,15 @@ class _ByBlocks(torch.autograd.Function):
     """Adds each block's gradients in place. Autograd would first pad each to the length of the example."""
 
     @staticmethod
-    def forward(ctx: Any, band: Band, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None) -> Tensor:
+    def forward(
+        ctx: Any, band: Band, blocks: Blocks, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None
+    ) -> Tensor:
         ctx.save_for_backward(query, key, value, sinks)
-        device = query.device.type
+        ctx.blocks, device = blocks, query.device.type
         ctx.band, ctx.autocast = band, (device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device))
-        # RenderedDialogue out by token, as the model wants it next.
+        # Laid out by token, as the model wants it next.
         outputs = value.new_empty(1, query.shape[2], query.shape[1], value.shape[3]).transpose(1, 2)
-        for rows, seen in band.blocks(query):
+        for rows, seen in blocks():
             outputs[:, :, rows] = band.attend(query[:, :, rows], key[:, :, seen], value[:, :, seen], sinks)
         return outputs
 
@@ -80,7 +91,7 @@ class _ByBlocks(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         inputs = [each for each in ctx.saved_tensors if each is not None]
         totals = [torch.zeros_like(each) for each in inputs]
-        for rows, seen in ctx.band.blocks(inputs[0]):
+        for rows, seen in ctx.blocks():
             spans = [(..., span, slice(None)) for span in (rows, seen, seen)] + [(...,)] * (len(inputs) - 3)
             block = [each[span].detach().requires_grad_() for each, span in zip(inputs, spans, strict=True)]
             with torch.enable_grad(), torch.autocast(*ctx.autocast):
@@ -88,4 +99,4 @@ class _ByBlocks(torch.autograd.Function):
             found = torch.autograd.grad(outputs, block, grads[0][:, :, rows].to(outputs.dtype))
             for total, span, grad in zip(totals, spans, found, strict=True):
                 total[span] += grad
-        return (None, *totals, None)[:5]
+        return (None, None, *totals, None)[:6]

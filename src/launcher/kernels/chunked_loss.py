@@ -4,6 +4,7 @@ A summed loss takes each chunk's gradient while its logits are at hand, and cost
 token learns the weights only in the backward pass, and pays for one more product with the head's matrix there.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -51,6 +52,10 @@ class Projection:
             logits.mul_(self.cap)
         return logits.log_softmax(dim=-1), derivative
 
+    def at(self, temperature: float) -> "Projection":
+        """With its final logits divided by a temperature."""
+        return replace(self, scale=self.scale / temperature, cap=self.cap and self.cap / temperature)
+
     def detached(self, dtype: torch.dtype) -> "Projection":
         hidden, weight = self.hidden.detach().to(dtype), self.weight.detach().to(dtype)
         return Projection(
@@ -83,7 +88,7 @@ class ChunkedLoss:
         cross_entropies, divergences = (torch.zeros_like(self.targets, dtype=torch.float32) for _ in range(2))
         step = policy.rows_a_chunk * (_FUSED_CHUNKS if is_fused else 1)
         starts = range(0, len(self.targets), step)
-        chunk = self.fusion.chunk if is_fused else ChunkedLoss.chunk
+        chunk = self.fusion.chunk if is_fused else type(self).chunk
         if isinstance(self.targets, FakeTensor):  # the planner's. Every chunk takes the memory that the first does
             starts = starts[:1]
         with (
@@ -194,12 +199,19 @@ class _ScaledSummedLoss(torch.autograd.Function):
 
 
 class _TokenLosses(torch.autograd.Function):
-    """Each token's weight is known only in the backward pass, so the logits are made again there."""
+    """Each token's loss, and with no gradient the value that `chunk` gives beside it.
+
+    Each token's weight is known only in the backward pass, so the logits are made again there.
+    """
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, loss: ChunkedLoss) -> Tensor:
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, loss: ChunkedLoss
+    ) -> tuple[Tensor, Tensor]:
         ctx.loss = loss
-        return loss.run(_NO_GRADIENTS, None)[0]
+        losses, beside, _ = loss.run(_NO_GRADIENTS, None)
+        ctx.mark_non_differentiable(beside)
+        return losses, beside
 
     @staticmethod
     def backward(ctx: Any, *weights: Tensor) -> tuple[Tensor | None, ...]:
@@ -227,25 +239,38 @@ class ChunkedHead(nn.Module):
         self.fusion: Any = None
 
     def forward(
-        self, hidden: Tensor, reference_hidden: Tensor | None, targets: Tensor, beta: float, per_token: bool
+        self,
+        hidden: Tensor,
+        reference_hidden: Tensor | None,
+        targets: Tensor,
+        beta: float = 0.0,
+        per_token: bool = False,
+        temperature: float = 1.0,
+        kind: Callable[..., ChunkedLoss] | None = None,
     ) -> tuple[Any, ...]:
-        """The summed loss and KL, and in an evaluation the hits; or each token's cross-entropy under both models."""
+        """The summed loss and KL, and in an evaluation the hits; or each token's cross-entropy under both models.
+
+        With `kind`, a subclass of `ChunkedLoss`, the two values that its `chunk` gives for each token.
+        """
         device = hidden.device.type
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else self.weight.dtype
-        policy = Projection(hidden, self.weight, self.bias, *self.transform)
+        policy = Projection(hidden, self.weight, self.bias, *self.transform).at(temperature)
         reference = None
         if reference_hidden is not None:
             reference = Projection(
                 reference_hidden, self.reference_weight, self.reference_bias, *self.reference_transform
+            ).at(temperature)
+        if kind:
+            return tuple(
+                _TokenLosses.apply(hidden, self.weight, self.bias, kind(policy, targets, reference, 0.0, dtype))
             )
         if per_token:
             reference_losses = None
             if reference:
-                reference_losses = ChunkedLoss(reference, targets, None, 0.0, dtype, self.fusion).run(
-                    _NO_GRADIENTS, None
-                )[0]
+                of_reference = ChunkedLoss(reference, targets, None, 0.0, dtype, self.fusion)
+                reference_losses = of_reference.run(_NO_GRADIENTS, None)[0]
             loss = ChunkedLoss(policy, targets, None, 0.0, dtype, self.fusion)
-            return _TokenLosses.apply(hidden, self.weight, self.bias, loss), reference_losses
+            return _TokenLosses.apply(hidden, self.weight, self.bias, loss)[0], reference_losses
         loss = ChunkedLoss(policy, targets, reference, beta, dtype, self.fusion)
         if not torch.is_grad_enabled():
             return *loss.sums(), loss.hits()

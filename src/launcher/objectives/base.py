@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar, Literal
 
 from launcher.settings import Section
@@ -19,6 +20,21 @@ if TYPE_CHECKING:
     Collate = Callable[[Sequence[Tokens]], Batch]
     Measure = Callable[[list[Example]], dict[str, float]]
     """Runs examples over all ranks with no gradient, and gives the means of what `loss` returns."""
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """What an objective has the model generate in each step. The plan makes room and time for it."""
+
+    source: str
+    """A file in `rl/sources/`, which turns a step's prompts into its examples."""
+    max_tokens: int
+    """After each prompt."""
+    group_size: int = 1
+    share: float = 1.0
+    """Of a step's rows, those that are sampled."""
+    updates: int = 1
+    """On each step's examples."""
 
 
 class Objective(ABC):
@@ -39,6 +55,12 @@ class Objective(ABC):
     """Whether it trains a head that scores whole sequences, in place of the one that predicts tokens."""
     step_source: ClassVar[str] = "indexed"
     """A file in `data/step_sources/`."""
+    path_keys: ClassVar[tuple[str, ...]] = ()
+    """Those of its keys that may name a folder or `file.py:NAME`. A run keeps them as absolute paths."""
+    has_teacher: ClassVar[bool] = False
+    """Whether the key `teacher` names its frozen model, in place of `reference`."""
+    is_judged_by_reward: ClassVar[bool] = False
+    """Whether users are shown a reward where others see a loss. `eval_loss` is then minus `eval_reward`."""
 
     def __init__(self, spec: Spec) -> None:
         self.spec = spec
@@ -64,6 +86,18 @@ class Objective(ABC):
     def compares_distributions(self) -> bool:
         """Whether it compares the model with the reference over the whole vocabulary, and not only at the targets."""
         return False
+
+    @property
+    def reference_method(self) -> str | None:
+        """The method whose quantising the frozen model gets, where that is not the run's own."""
+        return None
+
+    @property
+    def sampling(self) -> Sampling | None:
+        return None
+
+    def default_learning_rate(self, method: str) -> float:
+        return 2e-5 if method == "full" else 2e-4
 
     @property
     def named_classes(self) -> tuple[str, ...]:

@@ -10,6 +10,7 @@ from launcher.errors import Refusal
 from launcher.hardware.cards import relative_speeds
 from launcher.hardware.inventory import Inventory, Node
 from launcher.plan.estimate.memory import MemoryModel, Parts
+from launcher.plan.estimate.sampling import MOST_AT_ONCE
 from launcher.plan.estimate.time import Step
 from launcher.plan.estimate.trace import NO_TRACE, Savings, Trace
 from launcher.plan.fusions import planned_fusions
@@ -94,9 +95,11 @@ class Fitter:
     def __init__(self, spec: Spec, inventory: Inventory, workload: Workload, layout: Layout, tiled: bool) -> None:
         self.spec, self.inventory, self.workload, self.layout, self.tiled = spec, inventory, workload, layout, tiled
         self.context = layout.mesh.context
+        self.sampling, train = workload.sampling(inventory.device_type), spec.train
         self.memory = MemoryModel(
-            workload, layout, spec.train.chosen_optimizer, inventory.device_type, spec.train.exact_embedding_state
+            workload, layout, train.chosen_optimizer, inventory.device_type, train.exact_embedding_state, self.sampling
         )
+        self.examples_a_step = (train.global_batch_size or 0) * (self.sampling.asked.group_size if self.sampling else 1)
         cards = inventory.cards
         flash = bool(cards) and min(card.capability for card in cards) >= (8, 0) and spec.speed.flash_attention
         fused = planned_fusions(spec, inventory.device_type, layout.preset, workload.fusions)
@@ -125,12 +128,14 @@ class Fitter:
         rates = least_in_group(speeds(self.spec, self.inventory), self.context)[:: self.context]
         share = max(rates) / sum(rates)
         if train.global_batch_size:
-            useful = math.ceil(train.global_batch_size * share) * longest
+            useful = math.ceil(self.examples_a_step * share) * longest
         else:
             useful = math.ceil((train.global_batch_tokens or 0) * share / self.context) + (longest if share < 1 else 0)
         if pinned != "auto":
             return (max(longest, min(pinned, useful)),) * 2
         ample = _AMPLE[self.inventory.device_type] if self.workload.sizes_are_tokens else useful
+        if self.sampling and self.sampling.shares_prompts:  # so that a long prompt has room for its rollouts
+            ample += 2 * self.sampling.longest_prompt
         return longest, max(longest, min(useful, ample))
 
     def _trace(self, tokens: int) -> Trace:
@@ -147,7 +152,9 @@ class Fitter:
 
     def _is_one_pass(self, tokens: int) -> bool:
         """Whether under FSDP, which frees gradients after each step, no step can need a second micro-batch."""
-        batch, layout = self.spec.train.global_batch_size, self.layout
+        batch, layout = self.examples_a_step, self.layout
+        if self.sampling:  # rollouts are dealt out in families, and not one by one
+            return False
         are_alike = len(set(self.capacities)) == len(set(speeds(self.spec, self.inventory))) == 1
         if not (batch and are_alike and layout.preset.uses_fsdp and layout.offload == "none" and self.workload.packing):
             return False
@@ -168,9 +175,22 @@ class Fitter:
     def step(self, tokens: list[int], savings: Savings) -> Step:
         """Tiles are traced only in part, so work is counted without them."""
         whole = Fitter(self.spec, self.inventory, self.workload, self.layout, False) if self.tiled else self
-        return Step(
-            self.spec, self.inventory, self.memory, savings, whole._trace(min(tokens)), tokens, self._shares(tokens)
-        )
+        trace, shares = whole._trace(min(tokens)), self._shares(tokens)
+        return Step(self.spec, self.inventory, self.memory, savings, trace, tokens, shares, self._at_once())
+
+    def _sampling_parts(self, at_once: int) -> Parts:
+        return {name: round(value) for name, value in self.memory.while_sampling(at_once).items()}
+
+    def _at_once(self) -> int:
+        """How many rollouts of full length the cache is made for: all of a rank's, or as many as fit, or one."""
+        if not self.sampling:
+            return 1
+        wanted = self.sampling.rollouts_a_rank(self.spec.train.global_batch_size or 1, self.inventory.world_size)
+
+        def is_too_many(count: int) -> bool:
+            return self._need(self._sampling_parts(count)) > min(self.capacities)
+
+        return max(1, bisect_left(range(1, min(wanted, MOST_AT_ONCE) + 1), True, key=is_too_many))
 
     def least(self) -> int:
         """What a device needs with the smallest micro-batch, and all checkpointing and offloading that is allowed."""
@@ -236,7 +256,8 @@ class Fitter:
         tokens = least_in_group([by_capacity[capacity] for capacity in self.capacities], self.context)
         traces = {each: self._trace(each) for each in set(tokens)}
         by_tokens = {each: self._parts(each, savings) for each in traces}
-        parts = [by_tokens[each] for each in tokens]
+        sampling = [self._sampling_parts(self._at_once())] if self.sampling else []
+        parts = [max([by_tokens[each], *sampling], key=self._need) for each in tokens]
         needs, hosts, first = [self._need(each) for each in parts], [], 0
         for node in self.inventory.nodes:
             ranks = slice(first, first := first + node.ranks)

@@ -11,6 +11,7 @@ import torch
 from launcher.hardware.inventory import Inventory
 from launcher.plan.estimate.rates import CORE_FLOPS
 from launcher.plan.estimate.time import RANGE, Step
+from launcher.plan.schema import SamplingPlan
 from launcher.spec.schema import Spec
 
 _EVALUATION = 1 / 3  # of training on an example
@@ -34,14 +35,35 @@ def _steps(spec: Spec, step: Step, rows: int | None) -> int | None:
         return data.steps
     if spec.train.steps or not rows:
         return spec.train.steps
-    return math.ceil(math.ceil(rows * step.example_tokens / step.total_tokens) * (spec.train.epochs or 1))
+    return math.ceil(math.ceil(rows * step.row_tokens / step.total_tokens) * (spec.train.epochs or 1))
+
+
+def _sampling_plan(step: Step, seconds: float | None) -> SamplingPlan | None:
+    load = step.memory.sampling
+    if load is None:
+        return None
+    parts = load.parts(step.memory.layout, step.at_once)
+    return SamplingPlan(
+        engine=load.engine,
+        at_once=step.at_once,
+        cache_tokens=load.cache_tokens(step.at_once),
+        page_tokens=load.page_tokens,
+        pass_tokens=load.pass_tokens,
+        longest=load.longest_prompt + load.asked.max_tokens,
+        cache_bytes=round(parts["cache"]),
+        engine_bytes=round(sum(parts.values())) - load.reward_model_bytes,
+        sends_adapter=load.sends_adapter,
+        shares_prompts=load.shares_prompts,
+        seconds=seconds,
+    )
 
 
 def forecast(spec: Spec, inventory: Inventory, step: Step, rows: int | None) -> dict[str, Any]:
     """The plan's fields. `rows` is how many the data has, where it was counted and not tokenised."""
     if not step.trace.work:
-        return {}
+        return {"sampling": _sampling_plan(step, None)}
     seconds, steps, data = step.seconds(), _steps(spec, step, rows), step.memory.workload.data
+    sampling_share = step.sampling_seconds() / seconds
     if inventory.device_type == "cpu" and inventory.at_hand:
         seconds *= CORE_FLOPS / _core_flops(inventory.nodes[0].cores or 1)
     rate, total = step.total_tokens / seconds, steps and steps * seconds
@@ -49,4 +71,6 @@ def forecast(spec: Spec, inventory: Inventory, step: Step, rows: int | None) -> 
         total += 2 * _EVALUATION * data.eval_examples * step.example_tokens / rate
     known = inventory.device_type == "cpu" or all(card.tflops for card in inventory.cards)
     spread = RANGE[inventory.device_type] * (1 if known else 1.5)
-    return {"tokens_per_second": rate, "step_seconds": seconds, "total_seconds": total, "time_factor": spread}
+    spread *= 2 if sampling_share else 1  # no published figure has been fitted to that part
+    times = {"tokens_per_second": rate, "step_seconds": seconds, "total_seconds": total, "time_factor": spread}
+    return times | {"sampling": _sampling_plan(step, sampling_share * seconds)}

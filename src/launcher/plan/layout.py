@@ -113,7 +113,8 @@ def _obstacle(preset: Preset, offload: Offload, spec: Spec, inventory: Inventory
             "Use train.optimizer=adamw, or offload=none.",
         )
     in_16_bits = inventory.device_type == "cuda" and spec.precision != "fp32"
-    if preset.uses_fsdp and spec.method in ("qlora", "lora_int8") and in_16_bits and not fsdp_shards_bytes():
+    is_quantized = {spec.method, spec.chosen_objective.reference_method} & {"qlora", "lora_int8"}
+    if preset.uses_fsdp and is_quantized and in_16_bits and not fsdp_shards_bytes():
         return Refusal(
             f"before torch 2.13, {strategy} would gather quantised weights as 16-bit floats, and corrupt some.",
             "Use strategy=zero3, or upgrade torch.",

@@ -80,7 +80,7 @@ def make_plan(spec: Spec, inventory: Inventory, facts: Facts) -> Plan:
         reasons={"precision": precision_reason, **explain(spec, fit), **workload.reasons},
         assumptions=(*inventory.assumptions, *facts.assumptions, *workload.assumptions),
         warnings=(*warnings, *workload.warnings, *warnings_for(spec, inventory, fit)),
-        variations=(*variations(spec, layout), *workload.variations),
+        variations=(*variations(spec, fit), *workload.variations),
         environment=worker_environment(spec, inventory),
         spec=spec,
     )

@@ -14,12 +14,12 @@ _GPUS_A_NODE, _MOST_GPUS = 8, 256
 
 def longest_that_fits(spec: Spec, inventory: Inventory, workload: Workload) -> int | None:
     """A `data.max_length`, to two digits."""
-    sequences = workload.sequences or 1
+    sequences, sampled = workload.sequences or 1, workload.sampled_tokens
     round_lengths = [digits * 10**power for power in range(1, 7) for digits in range(10, 100)]
-    lengths = [each for each in round_lengths if _SHORTEST <= each < workload.longest // sequences]
+    lengths = [each for each in round_lengths if _SHORTEST <= each < (workload.longest - sampled) // sequences]
 
     def is_too_long(length: int) -> bool:
-        return not can_fit(spec, inventory, workload.shortened(length * sequences))
+        return not can_fit(spec, inventory, workload.shortened(length * sequences + sampled))
 
     fitting = bisect_left(lengths, True, key=is_too_long)
     return lengths[fitting - 1] if fitting else None

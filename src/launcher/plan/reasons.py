@@ -6,10 +6,19 @@ from collections.abc import Iterator
 from launcher.hardware.cards import relative_speeds
 from launcher.hardware.inventory import Inventory
 from launcher.plan.fit import Fit
-from launcher.plan.layout import Layout
 from launcher.spec.schema import Spec
 
 _ASKED = "as asked"
+
+
+def _of_sampling(spec: Spec, fit: Fit) -> dict[str, str]:
+    teacher, sampling = "its blocks are placed as the student's are, and it runs with no gradient", fit.memory.sampling
+    reasons = {"teacher": teacher} if spec.teacher else {}
+    if sampling:
+        reasons |= {"engine": sampling.engine_reason, "cache": "as many as fit, up to all of a step's"}
+    if sampling and sampling.asked.group_size > 1:
+        reasons["shared_prompts"] = sampling.sharing_fault or "each is computed once for its group"
+    return reasons
 
 
 def explain(spec: Spec, fit: Fit) -> dict[str, str]:
@@ -38,6 +47,7 @@ def explain(spec: Spec, fit: Fit) -> dict[str, str]:
         "activation_offload": (savings.offloaded, memory.activation_offload, "the fewest that make it fit"),
     }
     return {
+        **_of_sampling(spec, fit),
         **{name: why if asked == "auto" else _ASKED for name, (used, asked, why) in optional.items() if used},
         "strategy": strategy if spec.strategy == "auto" else _ASKED,
         "offload": offload if spec.offload == "auto" else _ASKED,
@@ -53,6 +63,10 @@ def warnings_for(spec: Spec, inventory: Inventory, fit: Fit) -> Iterator[str]:
             f"{world - batch * mesh.context} of {world} ranks are idle in each step. "
             f"Raise train.global_batch_size to {mesh.data_groups} or more."
         )
+    objective = spec.chosen_objective
+    usual = objective.default_learning_rate(spec.method)
+    if objective.sampling and spec.method != "full" and (spec.train.lr or usual) < usual / 4:
+        yield f"train.lr={spec.train.lr:g} suits full tuning, and adapters will hardly move. They take {usual:g}."
     if inventory.device_type == "cpu" and (fit.layout.offload != "none" or fit.savings.offloaded):
         yield "On the CPU, offloading runs but frees no memory."
     for node in inventory.nodes:
@@ -71,7 +85,12 @@ def warnings_for(spec: Spec, inventory: Inventory, fit: Fit) -> Iterator[str]:
             yield f"{name}=1 is set, which makes the GPUs talk over a slower path."
 
 
-def variations(spec: Spec, layout: Layout) -> Iterator[str]:
+def variations(spec: Spec, fit: Fit) -> Iterator[str]:
+    layout, sampling = fit.layout, fit.memory.sampling
+    if sampling and sampling.engine != "builtin":
+        yield "vLLM, whose rollouts depend on its kernels and on what shares a batch"
+    elif sampling and layout.precision != "fp32":
+        yield "the rollouts, as rounding may tip a draw"
     if layout.precision != "fp32":
         yield f"{layout.precision} arithmetic"
     if spec.method != "full" and spec.lora.dropout:

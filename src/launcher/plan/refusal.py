@@ -41,6 +41,8 @@ def _changes(spec: Spec, fit: Fit) -> Iterator[dict[str, Any]]:
         yield {"train.optimizer": smaller}
     for method in fit.memory.workload.smaller_methods:
         yield {"method": method, **relaxed}
+    if spec.teacher and spec.get("distill.teacher_precision") != "nf4":
+        yield {"distill.teacher_precision": "nf4"}
 
 
 def _alternatives(spec: Spec, inventory: Inventory, workloads: Workloads, failed: Fit) -> Iterator[str]:
@@ -105,7 +107,11 @@ def shortfall(spec: Spec, inventory: Inventory, fit: Fit) -> list[str]:
         f"That is {_summed(parts)}.",
     ]
     largest = fit.trace.largest
-    if largest.source and largest.bytes > max(fit.capacities[rank] / 4, parts["weights"]):
+    if "cache" in parts:
+        lines.append(
+            "That is to sample one rollout. An engine needs the whole model on each device, under any strategy."
+        )
+    elif largest.source and largest.bytes > max(fit.capacities[rank] / 4, parts["weights"]):
         lines += [
             f"One tensor takes {size(largest.bytes)}: {largest.dtype} of shape {largest.shape}, "
             f"made at {largest.source}.",

@@ -51,6 +51,30 @@ class ModelFacts(Frozen):
     smallest_micro_batch: int
     """The largest example's tokens."""
     can_tile: bool = False
+    teacher_bytes: int | None = None
+    """Among the parameters, whole and as they are held."""
+
+
+class SamplingPlan(Frozen):
+    """What each rank's engine gets."""
+
+    engine: str
+    at_once: int
+    """The rollouts of full length that its cache holds."""
+    cache_tokens: int
+    page_tokens: int
+    pass_tokens: int
+    """The most in one forward pass."""
+    longest: int = 0
+    """Tokens of a rollout, with its prompt."""
+    cache_bytes: int = 0
+    engine_bytes: int = 0
+    """All that it takes on the device while it samples."""
+    sends_adapter: bool = False
+    shares_prompts: bool = False
+    """Whether training computes a prompt once for the rollouts of it that are in one micro-batch."""
+    seconds: float | None = None
+    """In a step."""
 
 
 class Plan(Frozen):
@@ -81,6 +105,7 @@ class Plan(Frozen):
     """The fusions that the workers are to prove and use."""
     one_pass: bool = False
     """Whether the peak counts on each step having one micro-batch, and so no gradients beside its activations."""
+    sampling: SamplingPlan | None = None
     threads: int
     ranks: tuple[RankPlan, ...]
     host_parts: dict[str, int]

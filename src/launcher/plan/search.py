@@ -102,10 +102,12 @@ def step_of(spec: Spec, inventory: Inventory, fit: Fit) -> Step:
 def least_memory(spec: Spec, inventory: Inventory, fit: Fit) -> int:
     """On each device, with what is left to `auto`, and no weights or optimizer state in host RAM beyond the plan's."""
     search = _Search(spec, inventory, fit.memory.workload)
-    layout = [each for each in search.layouts if each.offload == fit.layout.offload][-1]
+    alike = [each for each in search.layouts if each.offload == fit.layout.offload]
+    # The last shards the most. But a sampler needs a whole copy beside the shards, and none beside whole weights.
+    layouts = alike if fit.memory.sampling else alike[-1:]
     is_long = search.workload.longest > LONG or fit.savings.tiled or fit.layout.mesh.context > 1
     context, tiled = (search.contexts[0], search.tilings[-1]) if is_long else (search.contexts[-1], search.tilings[0])
-    return min(search.fitter(layout, context, tiled).least(), *fit.needs)
+    return min(*(search.fitter(layout, context, tiled).least() for layout in layouts), *fit.needs)
 
 
 def can_fit(spec: Spec, inventory: Inventory, workload: Workload) -> bool:

@@ -23,6 +23,14 @@ def choices(plan: Plan) -> list[tuple[str, str, str]]:
         "packing": "on" if plan.packing else "off",
         "chunked_loss": "on" if plan.chunked_loss else "off",
     }
+    if sampling := plan.sampling:
+        values["engine"], values["shared_prompts"] = sampling.engine, "on" if sampling.shares_prompts else "off"
+        values["cache"] = f"{units.size(sampling.cache_bytes)}, for {counted(sampling.at_once, 'rollout')} at once"
+    if plan.model.teacher_bytes:
+        held = plan.spec.get("distill.teacher_precision").replace("auto", plan.precision.removesuffix("_pure"))
+        placed = f"sharded over {plan.shard_size}" if plan.shard_size > 1 else "whole on each device"
+        placed = "in host RAM" if plan.offload == "all" else placed
+        values["teacher"] = f"{units.size(plan.model.teacher_bytes)} in {held}, {placed}"
     return [(name, value, plan.reasons[name]) for name, value in values.items() if name in plan.reasons]
 
 
@@ -38,8 +46,9 @@ def predictions(plan: Plan) -> list[tuple[str, str]]:
     if not (plan.tokens_per_second and plan.step_seconds):
         return []
     unknown = "unknown until the data is read. To predict it, set train.steps or data.limit"
+    sampling = f", {plan.sampling.seconds:,.2f} s of it sampling" if plan.sampling and plan.sampling.seconds else ""
     return [
-        ("speed", f"about {plan.tokens_per_second:,.0f} tokens/s, {plan.step_seconds:,.2f} s a step"),
+        ("speed", f"about {plan.tokens_per_second:,.0f} tokens/s, {plan.step_seconds:,.2f} s a step{sampling}"),
         ("time", time_range(plan, plan.total_seconds) if plan.total_seconds else unknown),
     ]
 
@@ -58,7 +67,7 @@ def overview(plan: Plan) -> list[tuple[str, str]]:
         )
     ]
     if objective := spec.chosen_objective.describe():
-        against = f", against {spec.reference or 'the starting weights'}" if spec.needs_reference else ""
+        against = f", against {spec.frozen_model or 'the starting weights'}" if spec.needs_reference else ""
         rows.append(("objective", objective + against))
     if data:
         rows.append(
@@ -71,7 +80,7 @@ def overview(plan: Plan) -> list[tuple[str, str]]:
         rows += [("", note) for note in (*data.notes, data.describe_classes()) if note]
     steps = data.steps if data else train.steps
     batch = (
-        counted(train.global_batch_size, "example")
+        counted(train.global_batch_size, "prompt" if spec.chosen_objective.is_judged_by_reward else "example")
         if train.global_batch_size
         else f"about {train.global_batch_tokens:,} tokens"
     )

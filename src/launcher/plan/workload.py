@@ -20,6 +20,7 @@ from launcher.models.blocks import find_blocks, trained_blocks
 from launcher.models.forward import restoring_forwards
 from launcher.models.loading.place import DTYPES, Placement
 from launcher.models.with_loss import ModelWithLoss
+from launcher.plan.estimate.sampling import SamplingLoad
 from launcher.plan.estimate.trace import NO_TRACE, Trace, trace_pass
 from launcher.plan.schema import ModelFacts
 from launcher.plan.skeleton import RepeatedBlock, Unit, make_fake, measure_unit, traced_format
@@ -62,6 +63,8 @@ class Workload(ABC):
     """Otherwise nothing is known of how many keep a device busy."""
     sequences: int | None = None
     """In an example, where `data.max_length` limits each. A refusal then names the length that would fit."""
+    sampled_tokens = 0
+    """Of `longest`, those that a sampler adds."""
     smaller_methods: Sequence[str] = ()
     """To suggest when it does not fit."""
     converted_bytes = 0
@@ -115,6 +118,15 @@ class Workload(ABC):
         """Those that the model has a use for."""
         return ()
 
+    def sampling(self, device_type: str) -> SamplingLoad | None:
+        """Where the model generates what it trains on."""
+        return None
+
+    @property
+    def frozen_model_bytes(self) -> int | None:
+        """Of a teacher, whole."""
+        return None
+
     def transform_settings(self) -> Settings:
         """What is applied once. Each trace adds tiling if it needs it, and `Trace` prices any checkpointing."""
         return Settings(_CPU, self.dtype, quantized=traced_format(self.spec.method))
@@ -161,6 +173,12 @@ class Workload(ABC):
     def units(self) -> list[Unit]:
         return [*self.blocks, self.root]
 
+    def units_of(self, part: str) -> list[Unit]:
+        """Those of one of the model's children."""
+        own = [unit for name, unit in zip(self._blocks, self.blocks, strict=True) if name.startswith(f"{part}.")]
+        inside = {module for block in set(self._blocks.values()) for module in block.modules()}
+        return [*own, measure_unit([each for each in self.model.get_submodule(part).modules() if each not in inside])]
+
     @cached_property
     def facts(self) -> ModelFacts:
         width = self.dtype.itemsize
@@ -172,6 +190,7 @@ class Workload(ABC):
             block_classes=tuple(dict.fromkeys(type(block).__name__ for block in self._blocks.values())),
             largest_block=max(unit.trained + unit.frozen_bytes // width for unit in self.blocks or [self.root]),
             smallest_micro_batch=self.longest,
+            teacher_bytes=self.frozen_model_bytes,
             can_tile=not self.tiling_fault,
         )
 

@@ -10,7 +10,7 @@ from launcher.models.heads import head_of
 from launcher.plan.schema import Plan
 from launcher.redact import redact
 from launcher.run.checkpoints import Checkpoint
-from launcher.run.evaluation import comparison_warning, kept_evaluations, metric_rows
+from launcher.run.evaluation import comparison_warning, has_rollouts, kept_evaluations, metric_rows
 from launcher.run.folder import RunFolder
 from launcher.run.results import loss_before, step_metrics, worse_than_untuned
 from launcher.spec.dump import short_yaml
@@ -52,6 +52,9 @@ def _metrics(folder: RunFolder, checkpoint: Checkpoint) -> list[str]:
     line, before = step_metrics(folder, checkpoint.step), loss_before(folder, checkpoint)
     rows = {name: value for name, value in line.items() if name == "loss" or name.startswith("eval_")}
     rows |= {} if before is None else {"eval_loss_before": before}
+    if has_rollouts(line):
+        rows = {name: value for name, value in line.items() if name.startswith(("reward", "eval_reward"))}
+        rows |= {} if before is None else {"eval_reward_before": -before}
     lines = [
         "| metric | value |",
         "| --- | --- |",

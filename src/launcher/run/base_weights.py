@@ -25,7 +25,7 @@ def _fingerprint(spec: Spec, key: str) -> str:
 
 
 def _named(spec: Spec) -> list[str]:
-    return [key for key in ("model.name", "reference", "model.adapter") if spec.get(key)]
+    return [key for key in ("model.name", "reference", "teacher", "model.adapter") if spec.get(key)]
 
 
 def fingerprints(spec: Spec) -> dict[str, str]:
@@ -49,7 +49,7 @@ def _has_frozen_weights(spec: Spec) -> bool:
 
 def changes(spec: Spec, manifest: Manifest) -> list[str]:
     """What the rest of the run would read that is no longer as the checkpoint knew it."""
-    is_own_reference = spec.needs_reference and not spec.reference
+    is_own_reference = spec.needs_reference and not spec.frozen_model
     # The checkpoint replaces whatever was only a starting point.
     still_read = {"model.name": _has_frozen_weights(spec) or is_own_reference, "model.adapter": is_own_reference}
     if spec.model.adapter and not is_own_reference and _has_changed(spec, manifest, "model.adapter"):

@@ -1,10 +1,12 @@
 """What `launch eval` found for one state of a model, and how several are set side by side."""
 
 import json
+from collections.abc import Mapping
 
 from pydantic import BaseModel
 
 from launcher.run.folder import RunFolder
+from launcher.spec.schema import Spec
 from launcher.units import counted
 
 
@@ -50,23 +52,42 @@ def kept_evaluations(folder: RunFolder) -> list[Evaluation]:
     return list(map(Evaluation.model_validate, json.loads(file.read_bytes()))) if file.is_file() else []
 
 
-def worse_warning(before: float, after: float) -> str | None:
+def shown_loss(spec: Spec, loss: float, between: str = " ") -> str:
+    """An `eval_loss` with its name, or the reward that it is minus."""
+    return f"reward{between}{-loss:.4f}" if spec.chosen_objective.is_judged_by_reward else f"loss{between}{loss:.4f}"
+
+
+def worse_warning(before: float, after: float, of_reward: bool) -> str | None:
+    """From two values of `eval_loss`."""
     if after <= before:
         return None
-    return f"This model is worse than the untuned one: the evaluation loss rose from {before:.4f} to {after:.4f}."
+    change = f"loss rose from {before:.4f} to {after:.4f}"
+    if of_reward:
+        change = f"reward fell from {-before:.4f} to {-after:.4f}"
+    return f"This model is worse than the untuned one: the evaluation {change}."
+
+
+def has_rollouts(metrics: Mapping[str, object]) -> bool:
+    """Whether these are of scored rollouts, whose loss says nothing to a user."""
+    return "no_advantage" in metrics or {"eval_reward", "eval_cut_off"} <= metrics.keys()
 
 
 def comparison_warning(evaluations: list[Evaluation]) -> str | None:
-    losses = [each.metrics["eval_loss"] for each in evaluations]
-    return worse_warning(*losses) if len(losses) == 2 else None
+    if len(evaluations) != 2:
+        return None
+    before, after = (each.metrics for each in evaluations)
+    return worse_warning(before["eval_loss"], after["eval_loss"], has_rollouts(after))
 
 
 def metric_rows(evaluations: list[Evaluation]) -> list[list[str]]:
     """A name, each value and, for two, the change."""
     rows = []
     for name in evaluations[-1].metrics:
+        is_shared = all(name in each.metrics for each in evaluations)  # a reward may give one model no verdict
+        if not is_shared or (name == "eval_loss" and has_rollouts(evaluations[-1].metrics)):
+            continue
         values = [each.metrics[name] for each in evaluations]
-        shape = ".1%" if name.endswith(("accuracy", "_match")) else ".4f"
+        shape = ".1%" if name.endswith(("accuracy", "_match", "cut_off")) else ".4f"
         change = [f"{values[1] - values[0]:+{shape}}"] if len(values) == 2 else []
         rows.append([name.removeprefix("eval_").replace("_", " "), *(f"{each:{shape}}" for each in values), *change])
     return rows

@@ -45,6 +45,7 @@ class RunFolder:
         self.path = Path(os.path.abspath(path))  # drops `..` but keeps links
         self.plan_file = self.path / "plan.json"
         self.metrics_file = self.path / "metrics.jsonl"
+        self.rollouts_file = self.path / "rollouts.jsonl"
         self.events_file = self.path / "events.jsonl"
         self.placement_file = self.path / "placement.json"
         self.memory_file = self.path / "memory.json"

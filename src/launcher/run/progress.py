@@ -3,6 +3,7 @@
 from collections import deque
 from typing import Any
 
+from launcher.run.evaluation import has_rollouts
 from launcher.units import duration
 
 RECENT_STEPS = 20
@@ -23,11 +24,18 @@ class Pace:
         seconds = max(sum(line["seconds"] for line in self.recent), 1e-9)
         left = (self.total_steps - last["step"]) * seconds / len(self.recent)
         rate = sum(line["tokens"] for line in self.recent) / seconds
-        return f"loss {last['loss']:.4f}  {rate:,.0f} tokens/s  {duration(left)} left"
+        outcome = f"loss {last['loss']:.4f}"
+        if has_rollouts(last):  # the loss is about 0 by its construction, however well the model learns
+            outcome = f"reward {last['reward']:.4f}" if "reward" in last else "no reward"
+            outcome += f"  length {last['completion_tokens']:,.0f}"
+            outcome += f"  {last['cut_off']:.0%} cut off" if last["cut_off"] else ""
+        return f"{outcome}  {rate:,.0f} tokens/s  {duration(left)} left"
 
     def line(self) -> str:
         last = self.recent[-1]
         extras = f"  eval loss {float(last['eval_loss']):.4f}" if "eval_loss" in last else ""
+        if has_rollouts(last) and "eval_reward" in last:
+            extras = f"  eval reward {last['eval_reward']:.4f}"
         extras += f"  busiest expert {last['expert_imbalance']:.1f}x" if "expert_imbalance" in last else ""
         extras += "  skipped: fp16 overflow" if last.get("skipped") else ""
         return f"step {last['step']}/{self.total_steps}  {self.summary()}{extras}"

@@ -12,20 +12,26 @@ from launcher.data.formats import row_format_of
 from launcher.plan.schema import Plan
 from launcher.plan.wording import choices, overview
 from launcher.render import charts
-from launcher.run.evaluation import kept_evaluations, metric_rows, telling_answers
+from launcher.run.evaluation import has_rollouts, kept_evaluations, metric_rows, telling_answers
 from launcher.run.folder import RunFolder
-from launcher.run.journal import Tail
+from launcher.run.journal import Tail, newest_first
 from launcher.run.summary import summarise
 from launcher.spec.dump import differences
 from launcher.units import size
 
 _CURVES = {
+    "reward": "Reward",
+    "eval_reward": "Evaluation reward",
     "loss": "Loss",
     "eval_loss": "Evaluation loss",
     "lr": "Learning rate",
     "grad_norm": "Gradient norm",
     "speed": "Tokens a second",
     "kl": "KL divergence from the reference",
+    "completion_tokens": "Tokens in a completion",
+    "cut_off": "Share of rollouts that are cut off",
+    "no_advantage": "Share of groups with no advantage",
+    "logprob_gap": "Gap between the sampler's and the trainer's log-probabilities",
 }
 _NOT_CURVES = {"step", "tokens", "targets", "seconds", "compute_seconds", "time", "skipped", "eval_loss_before"}
 
@@ -48,12 +54,30 @@ def _curves(folder: RunFolder) -> dict[str, charts.Points]:
             columns[name][1].append(value)
 
     for line in Tail(folder.metrics_file).read():
-        add("eval_loss", 0, line.get("eval_loss_before"))
+        before = line.get("eval_loss_before")
+        if has_rollouts(line):
+            line.pop("eval_loss", None)
+            add("eval_reward", 0, before and -before)
+        else:
+            add("eval_loss", 0, before)
         if line.get("seconds"):
             line["speed"] = line["tokens"] / line["seconds"]
         for name in line.keys() - _NOT_CURVES:
             add(name, line["step"], line[name])
     return {name: charts.thinned(*pair) for name, pair in columns.items()}
+
+
+def _rollouts(folder: RunFolder) -> list[list[dict[str, Any]]]:
+    """The best and the worst of one prompt, at the run's start, middle and end."""
+    first_groups: dict[int, list[dict[str, Any]]] = {}
+    last = next((line["step"] for line in newest_first(folder.rollouts_file)), 0)
+    for line in Tail(folder.rollouts_file).read():
+        part = 2 if line["step"] == last else int(2 * line["step"] > last)
+        group = first_groups.setdefault(part, [])
+        if not group or (group[0]["step"], group[0]["prompt"]) == (line["step"], line["prompt"]):
+            group.append(line)
+    ranked = [sorted(group, key=lambda line: -(line["reward"] or 0)) for group in first_groups.values()]
+    return [[*group[:1], *group[1:][-1:]] for group in ranked]
 
 
 def _ranks(folder: RunFolder) -> list[dict[str, Any]]:
@@ -76,6 +100,7 @@ def report_page(folders: list[RunFolder]) -> str:
             "evaluations": (kept := kept_evaluations(folder)),
             "metric_rows": kept and metric_rows(kept),
             "answers": telling_answers(kept, 6),
+            "rollouts": _rollouts(folder),
             "summary": summarise(folder),
             "plan": plan,
             "overview": [*overview(plan), *(("data", notice) for notice in (plan.data.notices if plan.data else ()))],

@@ -7,7 +7,7 @@ from typing import Any
 from launcher.files import remove_folder, write_atomically
 from launcher.plan.schema import Plan
 from launcher.run.checkpoints import Checkpoint, newest_complete
-from launcher.run.evaluation import worse_warning
+from launcher.run.evaluation import has_rollouts, worse_warning
 from launcher.run.folder import RunFolder
 from launcher.run.journal import Tail, newest_first
 from launcher.spec.schema import Spec
@@ -37,7 +37,7 @@ def remove_earlier_results(folder: RunFolder) -> None:
 def with_result_warnings(plan: Plan) -> Plan:
     """For folders in which an earlier version left `model/` in place while the run trained on."""
     found = []
-    for key in ("model.name", "model.adapter", "reference"):
+    for key in ("model.name", "model.adapter", "reference", "teacher"):
         path = Path(plan.spec.get(key) or "")
         folder = RunFolder(path.parent if path.name == "model" else path)
         if path.is_absolute() and folder.plan_file.is_file() and folder.status().state != "finished":
@@ -89,5 +89,6 @@ def loss_before(folder: RunFolder, checkpoint: Checkpoint) -> float | None:
 
 
 def worse_than_untuned(folder: RunFolder, checkpoint: Checkpoint) -> str | None:
-    before, after = loss_before(folder, checkpoint), step_metrics(folder, checkpoint.step).get("eval_loss")
-    return None if before is None or after is None else worse_warning(float(before), float(after))
+    line = step_metrics(folder, checkpoint.step)
+    before, after = loss_before(folder, checkpoint), line.get("eval_loss")
+    return None if before is None or after is None else worse_warning(float(before), float(after), has_rollouts(line))

@@ -10,7 +10,6 @@ from launcher.plan.schema import Plan
 from launcher.run import base_weights
 from launcher.run.checkpoints import Manifest, list_checkpoints
 from launcher.run.folder import RunFolder
-from launcher.spec.complete import default_learning_rate
 from launcher.spec.dump import value_text
 from launcher.spec.keys import all_keys
 from launcher.spec.schema import DATA_SOURCE_KEYS, EVAL_SOURCE_KEYS, Spec
@@ -19,6 +18,7 @@ _FREE = (
     *("hardware.", "memory.", "parallel.", "speed.", "checkpoint.", "strategy", "offload", "output_dir", "trackers"),
     *("eval.every", "eval.patience", "eval.score", "eval.pattern", "eval.max_tokens"),
     *("train.steps", "train.epochs", "model.trust_remote_code"),
+    *("rl.engine", "rl.timeout_seconds", "rl.max_logprob_gap"),
     # Where the data lies may change; the tokens are compared instead.
     *DATA_SOURCE_KEYS,
     *EVAL_SOURCE_KEYS,
@@ -79,8 +79,8 @@ def check_overrides(old: Spec, new: Spec, manifest: Manifest, allow_changes: boo
 def resumed_spec(old: Spec, new: Spec, old_steps: int | None) -> Spec:
     """`old_steps` is how long the run was to be, if it has begun."""
     before, train, changes = old.train, new.train, dict[str, Any]()
-    if new.method != old.method and train.lr == before.lr == default_learning_rate(old.method):
-        changes["train.lr"] = default_learning_rate(new.method)
+    if new.method != old.method and train.lr == before.lr == old.chosen_objective.default_learning_rate(old.method):
+        changes["train.lr"] = new.chosen_objective.default_learning_rate(new.method)
     # A warm-up given as a share keeps its length when the run is extended, rather than begin again.
     extended = (train.steps, train.epochs) != (before.steps, before.epochs)
     if old_steps and extended and train.warmup == before.warmup:

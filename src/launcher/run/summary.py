@@ -36,6 +36,9 @@ class Summary(BaseModel):
     loss: float | None
     eval_loss: float | None
     eval_step: int | None
+    reward: float | None = None
+    """In RL, whose losses are then left out."""
+    eval_reward: float | None = None
     skipped_steps: int
     progress: str | None
     memory: tuple[int, int, str] | None
@@ -45,6 +48,13 @@ class Summary(BaseModel):
     failure: str | None
     suspended: tuple[int, ...] = ()
     """The process ids of workers on this machine that are suspended."""
+
+    @property
+    def outcomes(self) -> list[str]:
+        """For a table's two columns of losses: those, or the rewards that stand in for them."""
+        if self.reward is not None:
+            return ["" if each is None else f"reward {each:.4f}" for each in (self.reward, self.eval_reward)]
+        return ["" if each is None else f"{each:.4f}" for each in (self.loss, self.eval_loss)]
 
 
 def _memory(folder: RunFolder) -> tuple[int, int, str] | None:
@@ -99,6 +109,7 @@ def summarise(folder: RunFolder) -> Summary:
     for line in lines:
         pace.add(line)
     evaluated: dict[str, Any] = next(newest_first(folder.metrics_file, "eval_loss"), {})
+    last, by_reward = lines[-1] if lines else {}, plan.spec.chosen_objective.is_judged_by_reward
     return Summary(
         path=str(folder.path),
         state=state,
@@ -111,8 +122,10 @@ def summarise(folder: RunFolder) -> Summary:
         devices=counted(plan.world_size, "GPU" if plan.device_type == "cuda" else "CPU process"),
         step=lines[-1]["step"] if lines else 0,
         steps=steps,
-        loss=lines[-1]["loss"] if lines else None,
-        eval_loss=evaluated.get("eval_loss"),
+        loss=None if by_reward else last.get("loss"),
+        eval_loss=None if by_reward else evaluated.get("eval_loss"),
+        reward=last.get("reward") if by_reward else None,
+        eval_reward=evaluated.get("eval_reward") if by_reward else None,
         eval_step=evaluated.get("step"),
         skipped_steps=count_true(folder.metrics_file, "skipped") if lines and "skipped" in lines[-1] else 0,
         progress=f"step {lines[-1]['step']}/{steps}  {pace.summary()}" if lines else None,

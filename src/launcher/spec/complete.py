@@ -7,6 +7,8 @@ from typing import Any
 from launcher.decoding import open_text
 from launcher.errors import Refusal
 from launcher.files import local_path, matching
+from launcher.objectives.grpo import MATCHING_REWARDS
+from launcher.spec.run_as_model import adapter_and_base
 from launcher.spec.schema import Spec
 from launcher.spec.secrets import refuse_secrets
 from launcher.spec.task_keys import check_task_keys
@@ -21,12 +23,17 @@ def complete(spec: Spec, saved: Spec | None = None) -> Spec:
     refuse_secrets(spec, saved)
     if (spec.train.epochs or 1) > MOST_EPOCHS and not (saved and saved.train.epochs == spec.train.epochs):
         raise Refusal(f"train.epochs is at most {MOST_EPOCHS:,}.", "For a longer run, give train.steps.")
+    spec = spec.replace(_absolute_paths(spec))
+    spec = spec if saved else spec.replace(_adapter_run(spec))
     check_task_keys(spec)
-    return _with_template_text(spec.replace(_defaults(spec) | _absolute_paths(spec)))
+    return _with_template_text(spec.replace(_defaults(spec)))
 
 
-def default_learning_rate(method: str) -> float:
-    return 2e-5 if method == "full" else 2e-4
+def _adapter_run(spec: Spec) -> dict[str, Any]:
+    """A run that ended in an adapter stands for its base with that adapter, which then trains on."""
+    if spec.model.adapter or spec.method == "full":
+        return {}
+    return {f"model.{key}": value for key, value in adapter_and_base(spec.model.name).items()}
 
 
 def _defaults(spec: Spec) -> dict[str, Any]:
@@ -36,7 +43,7 @@ def _defaults(spec: Spec) -> dict[str, Any]:
     if train.global_batch_size is None and train.global_batch_tokens is None:
         changes["train.global_batch_size"] = 8
     if train.lr is None:
-        changes["train.lr"] = default_learning_rate(spec.method)
+        changes["train.lr"] = spec.chosen_objective.default_learning_rate(spec.method)
     if train.min_lr > (peak := train.lr or changes["train.lr"]):
         raise Refusal(f"train.min_lr={train.min_lr:g} is above the peak, train.lr={peak:g}.")
     if spec.eval.patience:
@@ -58,6 +65,14 @@ def _absolute_if_local(path: str | None) -> str | None:
     return _absolute(path) if exists or path.startswith(("/", "./", "../", "~")) else path
 
 
+def _absolute_code(entry: str) -> str | None:
+    """For `file.py:NAME`, and for a folder that stands in a list of those. `module:NAME` and bare words stay."""
+    file, _, name = entry.rpartition(":")
+    if file.endswith(".py"):
+        return f"{_absolute(file)}:{name}"
+    return entry if file or entry in MATCHING_REWARDS else _absolute_if_local(entry)
+
+
 def _absolute_paths(spec: Spec) -> dict[str, Any]:
     """Workers and later resumes start in other folders."""
     changes: dict[str, Any] = {
@@ -65,14 +80,23 @@ def _absolute_paths(spec: Spec) -> dict[str, Any]:
             {**source.model_dump(), "path": _absolute_if_local(source.path)} for source in spec.data.sources
         )
     }
-    for name in ("output_dir", "hardware.cache_dir", "hardware.runs_dir"):
+    for name in ("output_dir", "hardware.cache_dir", "hardware.runs_dir", "hardware.vllm"):
         changes[name] = spec.get(name) and str(local_path(name, spec.get(name)))
-    for name in ("model.name", "model.adapter", "model.chat_template", "reference", "data.path", "eval.path"):
+    for name in (
+        "model.name",
+        "model.adapter",
+        "model.chat_template",
+        "reference",
+        "teacher",
+        "data.path",
+        "eval.path",
+    ):
         changes[name] = _absolute_if_local(spec.get(name))
-    if (scorer := (spec.eval.score or "").rpartition(":"))[0].endswith(".py"):
-        changes["eval.score"] = f"{_absolute(scorer[0])}:{scorer[2]}"
-    if spec.task.source.endswith(".py"):
-        changes["task.target"] = f"{_absolute(spec.task.source)}:{spec.task.class_name}"
+    for name in ("eval.score", "task.target", *spec.chosen_objective.path_keys):
+        value = spec.get(name)
+        changes[name] = (
+            tuple(map(_absolute_code, value)) if isinstance(value, tuple) else value and _absolute_code(value)
+        )
     return changes
 
 

@@ -13,7 +13,7 @@ from omegaconf.errors import OmegaConfBaseException
 from launcher.errors import Refusal, first_line
 from launcher.limits import OverLimit, limited
 from launcher.spec import library
-from launcher.spec.complete import complete, default_learning_rate
+from launcher.spec.complete import complete
 from launcher.spec.keys import all_keys, find_key
 from launcher.spec.layers import COMMAND_LINE, Layer, Override, Pending, command_line_layer, escape, file_layer
 from launcher.spec.schema import Hardware, Spec, set_dotted
@@ -57,7 +57,8 @@ def _merge(arguments: Sequence[Override], base: Spec | None) -> Spec:
 
 def _with_lr_for_method(spec: Spec, chosen_for: str, scales_floor: bool) -> Spec:
     """A recipe's learning rate is for its own method. An adapter's would wreck a model that is tuned in full."""
-    factor, train = default_learning_rate(spec.method) / default_learning_rate(chosen_for), spec.train
+    default_for, train = spec.chosen_objective.default_learning_rate, spec.train
+    factor = default_for(spec.method) / default_for(chosen_for)
     if factor == 1 or not train.lr:
         return spec
     lr, floor = (float(f"{each * factor:.6g}") for each in (train.lr, train.min_lr))

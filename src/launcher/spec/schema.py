@@ -283,7 +283,7 @@ class Train(Section):
     """The batch, the length of the run, the schedule and the optimizer."""
 
     global_batch_size: Count | None = None
-    """Examples in one optimizer step over all devices. 8 if neither batch key is set."""
+    """Examples, or in RL prompts, in one optimizer step over all devices. 8 if neither batch key is set."""
     global_batch_tokens: Count | None = None
     """About this many tokens in one optimizer step over all devices."""
     steps: Count | None = None
@@ -291,7 +291,7 @@ class Train(Section):
     epochs: Positive | None = None
     """Passes over the data. 1 if neither this nor `train.steps` is set."""
     lr: Positive | None = None
-    """Peak learning rate. By default 2e-5 for `method=full` and 2e-4 for adapters."""
+    """Peak learning rate. By default 2e-5 for `method=full` and 2e-4 for adapters, and a twentieth of that for GRPO."""
     schedule: Literal["cosine", "linear", "constant", "wsd"] = "cosine"
     """How the learning rate falls after the warm-up. `wsd` holds it, and falls linearly at the end."""
     decay_share: Share = 0.1
@@ -444,6 +444,8 @@ class Hardware(Section):
     """Where token caches go."""
     runs_dir: Text = "runs"
     """Where new run folders go."""
+    vllm: Text | None = None
+    """The folder of a Python environment that has vLLM, on every node. Online RL then samples with it on GPUs."""
     network_interface: Text | None = None
     """The interface that nodes talk over, such as `ib0`. By default NCCL's choice, and the route to the head node."""
     env: dict[str, Any] = Field(default_factory=dict)
@@ -474,6 +476,8 @@ class Spec(Section):
     """What the model learns from the rows. [Objectives](objectives.md) explains each."""
     reference: Text | None = None
     """The frozen model for DPO, KTO and the KL penalty. By default the weights that this run starts from."""
+    teacher: Text | None = None
+    """The model that `objective=distill` learns from: a hub id, a folder or a finished run."""
     strategy: Auto | Strategy = "auto"
     """How devices share the model. `auto`: the fastest that fits."""
     precision: Auto | Precision = "auto"
@@ -501,6 +505,11 @@ class Spec(Section):
     @property
     def needs_reference(self) -> bool:
         return self.chosen_objective.needs_reference
+
+    @property
+    def frozen_model(self) -> str | None:
+        """The one that is named, if any."""
+        return self.teacher or self.reference
 
     def get(self, key: str) -> Any:
         value: Any = self

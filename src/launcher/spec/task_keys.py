@@ -31,7 +31,7 @@ def _changed(spec: Spec, names: list[str]) -> list[str]:
 
 def _check_own_task(spec: Spec) -> None:
     unread = [key for section in ("model", "data", *OBJECTIVE_SECTIONS) for key in keys_under(section)]
-    unread += ["objective", "reference", "memory.chunked_loss", "memory.packing"]
+    unread += ["objective", "reference", "teacher", "memory.chunked_loss", "memory.packing"]
     unread += EVAL_SOURCE_KEYS
     unread += ["speed.fused"] if spec.speed.fused is True else []
     if spec.speed.liger:
@@ -58,6 +58,10 @@ def _check_language_model(spec: Spec) -> None:
     if spec.reference and not spec.needs_reference:
         raise Refusal("reference is set, but nothing would use it.", "Add kl.beta=0.1 or objective=dpo, or remove it.")
     objective = spec.chosen_objective
+    if spec.teacher and not objective.has_teacher:
+        raise Refusal("teacher is set, but nothing would use it.", "Add objective=distill, or remove it.")
+    if spec.reference and objective.has_teacher:
+        raise Refusal("reference is set, but the frozen model here is the teacher.", "Use teacher in its place.")
     others = [key for name in OBJECTIVE_SECTIONS if name not in objective.sections for key in keys_under(name)]
     if ignored := _changed(spec, others):
         key = ignored[0]

@@ -3,10 +3,15 @@
 import json
 import math
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
-from launcher.errors import RunError
+from launcher.data.step_sources.base import Selection, Worker
+from launcher.errors import RunError, StepFailed
 from launcher.run.checkpoints import Checkpoint, Counters, best_kept
+from launcher.run.evaluation import shown_loss
 from launcher.run.failure import TRIAL
 from launcher.run.schedule import is_due, learning_rate
 from launcher.tasks.protocol import Task
@@ -15,7 +20,7 @@ from launcher.tasks.splits import evaluation_examples, make_step_source
 from launcher.train.best import note_evaluation, start_again
 from launcher.train.checkpoint import Checkpointer
 from launcher.train.optimizer import clear_moments
-from launcher.train.passes import Passes
+from launcher.train.passes import Check, MicroBatch, Passes
 from launcher.train.reporter import Reporter
 from launcher.train.strategies.base import Strategy
 from launcher.train.watchdog import SLOW_PHASES, Watchdog
@@ -27,8 +32,9 @@ _LEAST_LOSS_SCALE = 2  # an overflow at this scale is the model's own, and no sc
 class Loop:
     """Takes a run's steps, and evaluates and saves between them. Every rank has one.
 
-    Once the model is placed, call `trial`, then `resume` if there is a checkpoint, then `run`. In each step the
-    `StepSource` gives the examples, the `Task` collates them and gives the loss, and the `Strategy` updates.
+    Once the model is placed, call `trial` and `start_source`, then `resume` if there is a checkpoint, then `run`.
+    In each step the `StepSource` gives the examples, the `Task` collates them and gives the loss, and the `Strategy`
+    updates.
     """
 
     def __init__(
@@ -38,6 +44,7 @@ class Loop:
         self.reporter, self.watchdog = reporter, watchdog
         self.plan, self.spec, self.group = strategy.plan, strategy.plan.spec, strategy.group
         self.source = make_step_source(task, self.spec)
+        self.saved_step = 0
         self.held_out = evaluation_examples(task, self.spec)
         self.passes = Passes(task, strategy, int(self.source.largest().costs.min()), watchdog.heartbeat)
 
@@ -45,8 +52,7 @@ class Loop:
         """Two steps that change nothing: the first makes the optimizer's state, the second reaches peak memory."""
         self.watchdog.enter(TRIAL, patience=SLOW_PHASES)
         buffers = [(buffer, buffer.clone()) for buffer in self.strategy.root.buffers()]
-        largest = self.source.largest()
-        fullest = self.passes.fullest(largest, self.spec.train.global_batch_size or len(largest))
+        fullest = self.passes.fullest(self.source.largest(), self.source.most_examples)
         # Where a step can have several micro-batches, the fullest may run beside an earlier one's gradients.
         at_peak = [fullest] if self.plan.one_pass else [self.passes.filler(), fullest]
         for batches in ([self.passes.filler()], at_peak):
@@ -58,6 +64,17 @@ class Loop:
         self.watchdog.enter("the trial save", patience=SLOW_PHASES)
         self._source_state()  # one that cannot be saved fails here, and not after hours
         self.checkpointer.trial()
+
+    def start_source(self) -> None:
+        self.watchdog.enter("starting the step source", patience=SLOW_PHASES)
+        self.source.start(Worker(self.strategy, self.watchdog.heartbeat, self._waiting, self.reporter.note))
+
+    @contextmanager
+    def _waiting(self) -> Iterator[None]:
+        phase = self.watchdog.record.phase
+        self.watchdog.enter(phase, patience=SLOW_PHASES)
+        yield
+        self.watchdog.enter(phase)
 
     def _check_finite(self, loss: float, grad_norm: float, when: str) -> None:
         if math.isfinite(loss) and math.isfinite(grad_norm):
@@ -79,12 +96,14 @@ class Loop:
             raise RunError(f"the state of {name} differs between ranks.", "A step source must not depend on the rank.")
         return state
 
+    def _means(self, examples: Selection) -> dict[str, float]:
+        self.task.preview("eval", examples, self.passes.measure)
+        size = _EVAL_EXAMPLES_PER_RANK * self.group.size
+        return self.passes.means(examples.take(slice(start, start + size)) for start in range(0, len(examples), size))
+
     def evaluate(self) -> dict[str, float]:
         self.watchdog.enter("evaluation")
-        self.task.preview("eval", self.held_out, self.passes.measure)
-        size = _EVAL_EXAMPLES_PER_RANK * self.group.size
-        parts = (self.held_out.take(slice(start, start + size)) for start in range(0, len(self.held_out), size))
-        return {f"eval_{name}": value for name, value in self.passes.means(parts).items()}
+        return {f"eval_{name}": value for name, value in self.source.evaluate(self.held_out, self._means).items()}
 
     def _eval_fingerprint(self) -> str:
         return f"{len(self.held_out)} of {self.task.evaluation_fingerprint()}"
@@ -114,8 +133,25 @@ class Loop:
                 f"{why}, so the lowest loss so far is {counters.best_eval_loss:.4f}, at step {counters.best_step}."
             )
 
+    def _update(
+        self, counters: Counters, batches: list[MicroBatch], weight: float, lr: float, check: Check | None
+    ) -> dict[str, Any]:
+        """One optimizer update. Returns its part of the step's line."""
+        means, grad_norm = self.passes.train_step(batches, weight, lr, check)
+        scales_loss = self.plan.precision == "fp16"
+        is_skipped = scales_loss and not math.isfinite(grad_norm) and counters.loss_scale > _LEAST_LOSS_SCALE
+        self._check_finite(means["loss"], 0.0 if is_skipped else grad_norm, f"in step {counters.step + 1}")
+        counters.loss_scale = self.strategy.loss_scale()
+        if is_skipped:
+            counters.good_steps = 0
+        else:
+            counters.updates += 1
+            counters.good_steps += 1
+        scaling = {"loss_scale": counters.loss_scale, "skipped": is_skipped} if scales_loss else {}
+        return {**means, "grad_norm": None if is_skipped else grad_norm, **scaling}
+
     def _step(self, counters: Counters) -> dict[str, Any]:
-        """One optimizer step. Returns its line of `metrics.jsonl`."""
+        """Returns its line of `metrics.jsonl`. Where it has several updates, that is of the last."""
         step, started = counters.step + 1, time.perf_counter()
         self.watchdog.enter("training", step)
         seed_step(self.spec.train.seed, step, rank=0)  # a source that draws random numbers draws the same on each rank
@@ -126,32 +162,21 @@ class Loop:
         (targets,) = self.group.sum([sum(batch.count for batch in batches)])
         lr = learning_rate(self.spec.train, step, self.source.total_steps)
         ready = time.perf_counter()
-        means, grad_norm = self.passes.train_step(batches, weight=1 / max(targets, 1), lr=lr)
-        ended = time.perf_counter()
-
-        scales_loss = self.plan.precision == "fp16"
-        is_skipped = scales_loss and not math.isfinite(grad_norm) and counters.loss_scale > _LEAST_LOSS_SCALE
-        self._check_finite(means["loss"], 0.0 if is_skipped else grad_norm, f"in step {step}")
-        counters.step, counters.loss_scale = step, self.strategy.loss_scale()
-        if is_skipped:
-            counters.good_steps = 0
-        else:
-            counters.updates += 1
-            counters.good_steps += 1
-        line = {
+        for number in range(self.source.updates):
+            check = partial(self.source.check, step=step) if self.source.checks_passes and number == 0 else None
+            update = self._update(counters, batches, 1 / max(targets, 1), lr, check)
+        counters.step, ended = step, time.perf_counter()
+        return {
             "step": step,
-            **means,
-            "grad_norm": None if is_skipped else grad_norm,
+            **update,
             "lr": lr,
             "tokens": int(examples.sizes.sum()),
             "targets": int(targets) // self.plan.context_size,
             "seconds": ended - started,
             "compute_seconds": ended - ready,
             "time": time.time(),
+            **self.source.metrics(),
         }
-        if scales_loss:
-            line |= {"loss_scale": counters.loss_scale, "skipped": is_skipped}
-        return line
 
     def _on_any_rank(self, *conditions: object) -> list[bool]:
         """Clocks and signals differ from rank to rank, so they vote."""
@@ -164,6 +189,7 @@ class Loop:
     def _save(self, counters: Counters) -> None:
         self.watchdog.enter("saving", patience=SLOW_PHASES)
         self.checkpointer.save(counters, json.loads(self._source_state()))
+        self.saved_step = counters.step
         self.reporter.note(f"Saved checkpoint step-{counters.step}.", kind="saved", step=counters.step)
 
     def run(self, counters: Counters) -> bool:
@@ -171,10 +197,27 @@ class Loop:
 
         The task or `eval.patience` may end a run, which then has its result. A run that is stopped is to be resumed.
         """
+        self.saved_step = counters.step
+        try:
+            return self._run(counters)
+        except StepFailed as failure:
+            if counters.step > self.saved_step:
+                self._save(counters)
+            kept = f"Step {counters.step} is saved, and `launch resume` goes on from it." if counters.step else ""
+            raise RunError(failure.problem, *failure.details, kept) from None
+
+    def _evaluate_after(self, line: dict[str, Any]) -> dict[str, float]:
+        try:
+            return self.evaluate()
+        except StepFailed:
+            self.reporter.step(line)  # the step itself stands
+            raise
+
+    def _run(self, counters: Counters) -> bool:
         spec, total = self.spec, self.source.total_steps
         if self.held_out and counters.step == 0:
             loss = self._evaluate_untuned(counters)
-            self.reporter.note(f"Evaluation loss before training: {loss:.4f}", eval_loss=loss)
+            self.reporter.note(f"Evaluation {shown_loss(spec, loss, ' before training: ')}", eval_loss=loss)
         evaluated_at = saved_at = time.monotonic()
         while counters.step < total:
             line = self._step(counters)
@@ -189,7 +232,7 @@ class Loop:
             if self.held_out and counters.step == 1:
                 line["eval_loss_before"] = counters.eval_loss_before
             if self.held_out and (evaluates or ends):
-                line |= self.evaluate()
+                line |= self._evaluate_after(line)
                 evaluated_at = time.monotonic()
                 out_of_patience = note_evaluation(counters, line["eval_loss"], spec.eval.patience)
                 end_reason = self.task.on_evaluation(dict(line)) or end_reason or out_of_patience

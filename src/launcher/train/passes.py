@@ -20,6 +20,9 @@ from launcher.models.with_loss import to_device
 from launcher.tasks.protocol import Task
 from launcher.train.strategies.base import Strategy
 
+Check = Callable[[dict[str, float]], None]
+"""Gets a step's means before its update, and may raise to prevent that."""
+
 
 @dataclass
 class MicroBatch:
@@ -98,13 +101,17 @@ class Passes:
             start += shape.numel()
         return self.task.metrics(named)
 
-    def train_step(self, batches: list[MicroBatch], weight: float, lr: float) -> tuple[dict[str, float], float]:
+    def train_step(
+        self, batches: list[MicroBatch], weight: float, lr: float, check: Check | None = None
+    ) -> tuple[dict[str, float], float]:
         """One optimizer step on `weight` times the summed loss. Returns the weighted sums and the gradient norm."""
 
         def forward_and_backward(batch: MicroBatch, is_last: bool) -> dict[str, Tensor]:
             return self.strategy.accumulate(batch.content, weight * batch.weight, is_last)
 
         sums = self._sum_over(batches, forward_and_backward)
+        if check:
+            check(self._metrics(sums.shapes, np.array(self.group.sum_tensor(sums.values.clone())) * weight))
         totals, grad_norm = self.strategy.update(sums.values, lr)
         return self._metrics(sums.shapes, np.array(totals) * weight), grad_norm
 

@@ -5,7 +5,7 @@ import hashlib
 import json
 import os
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import closing, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -75,11 +75,12 @@ def _beat_both_ways(heartbeat: Callable[[], None], block: nn.Module, inputs: Any
 
 
 def _transforms(task: Task, model: nn.Module, strategy: Strategy) -> Transforms:
-    plan = strategy.plan
+    plan, method = strategy.plan, strategy.plan.spec.chosen_objective.reference_method
     settings = Settings(
         device=strategy.group.device.torch,
         dtype=strategy.compute_dtype,
         quantized=FORMATS.get(plan.spec.method),
+        quantized_apart={"reference": FORMATS.get(method)} if method else {},
         packs_bytes=strategy.packs_bytes,
         liger=plan.spec.speed.liger,
         fused=plan.fused,
@@ -178,23 +179,27 @@ def train_steps(
     group.device.start_measuring()
     _load(task, strategy, reporter, watchdog)
     loop.trial()
-    if checkpoint:
-        loop.resume(counters, checkpoint)
-    else:
-        watchdog.enter("checking the starting point", patience=None)
-        kind.check_start(task, strategy, reporter.note)
-    strategy.set_counters(counters)
-    _record_memory(folder, group)
-    gc.freeze()  # or each full collection would walk the libraries' millions of objects, at another step on each rank
-    reporter.begin(counters.step, loop.source.total_steps)
-    with tracking(folder, plan) if group.is_first else nullcontext():
-        finished = loop.run(counters)
-        watchdog.enter("finishing", patience=None)
+    with closing(loop.source):
+        loop.start_source()
+        if checkpoint:
+            loop.resume(counters, checkpoint)
+        else:
+            watchdog.enter("checking the starting point", patience=None)
+            kind.check_start(task, strategy, reporter.note)
+        strategy.set_counters(counters)
+        _record_memory(folder, group)
+        # Or each full collection would walk the libraries' millions of objects, at another step on each rank.
+        gc.freeze()
+        reporter.begin(counters.step, loop.source.total_steps)
+        with tracking(folder, plan) if group.is_first else nullcontext():
+            finished = loop.run(counters)
+            watchdog.enter("finishing", patience=None)
     gc.unfreeze()
     _record_memory(folder, group)
-    if skipped := counters.step - counters.updates:
+    attempted = counters.step * loop.source.updates
+    if plan.precision == "fp16" and (skipped := attempted - counters.updates) > 0:
         reporter.note(
-            f"{skipped} of {counters.step} steps were skipped while fp16's loss scale adjusted.", step=counters.step
+            f"{skipped} of {attempted} steps were skipped while fp16's loss scale adjusted.", step=counters.step
         )
     return counters.step, finished
 
@@ -205,16 +210,19 @@ def _evaluate_only(folder: RunFolder, plan: Plan, group: Group, watchdog: Watchd
     checkpointer = Checkpointer(strategy, "", reporter.note)
     _load(task, strategy, reporter, watchdog)
     request = json.loads(folder.evaluation_request.read_bytes())
-    for path in request["checkpoints"]:
-        if path:
-            checkpointer.restore(Path(path), weights_only=True)
-        measured = Loop(task, strategy, checkpointer, reporter, watchdog).evaluate()
-        line: dict[str, object] = {"step": 0, "answers": [], **{name: str(value) for name, value in measured.items()}}
-        if request["generate"]:
-            reporter.note(f"Generating answers with {Path(path).name if path else 'the untuned model'}.")
-            line["answers"] = kind_of(plan.spec).answers(task, strategy, watchdog.heartbeat)
-        if group.is_first:
-            folder.append(folder.metrics_file, line)
+    loop = Loop(task, strategy, checkpointer, reporter, watchdog)
+    with closing(loop.source):
+        loop.start_source()
+        for path in request["checkpoints"]:
+            if path:
+                checkpointer.restore(Path(path), weights_only=True)
+            measured = {name: str(value) for name, value in loop.evaluate().items()}
+            line: dict[str, object] = {"step": 0, "answers": [], **measured}
+            if request["generate"]:
+                reporter.note(f"Generating answers with {Path(path).name if path else 'the untuned model'}.")
+                line["answers"] = kind_of(plan.spec).answers(task, strategy, watchdog.heartbeat)
+            if group.is_first:
+                folder.append(folder.metrics_file, line)
     if group.is_first:
         folder.set_status(state="finished")
 
@@ -246,6 +254,7 @@ def train(folder: RunFolder, plan: Plan, group: Group, watchdog: Watchdog, say: 
     if finished:
         watchdog.enter("writing the model", patience=None)
         gc.collect()
+        group.device.release_cache()  # for the process that proves the result
         kept = _write_result(folder, plan, step, reporter)
         whose = f", from step {kept.step}," if kept.step != step else ""
         told = f"Finished {step} steps. The result{whose} is in {folder.model}"

@@ -1,7 +1,7 @@
 """What a transform is, and what it is told."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 import torch
 from torch import nn
@@ -17,6 +17,8 @@ class Settings:
     dtype: torch.dtype
     """Of the frozen weights, and of the arithmetic."""
     quantized: type[QuantizedLinear] | None = None
+    quantized_apart: Mapping[str, type[QuantizedLinear] | None] = field(default_factory=dict)
+    """The model's parts that are held otherwise, such as a teacher, by their names."""
     packs_bytes: bool = False
     """Whether quantised weights are held as bytes, rather than viewed as floats."""
     liger: bool = False

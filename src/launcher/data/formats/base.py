@@ -34,6 +34,8 @@ class RowFormat:
     """In an example. 2 is a chosen and a rejected one."""
     counts_examples: ClassVar[bool] = False
     """Whether the loss is a mean over examples, rather than over target tokens."""
+    is_prompt_only: ClassVar[bool] = False
+    """Whether its examples have no targets, since those are sampled in each step."""
     classes: tuple[str, ...] = ()
     """Where rows have a class, the names of a score head's outputs."""
 

@@ -11,6 +11,7 @@ from launcher.spec.schema import Source
 
 _PROMPTS = ("instruction", "prompt", "question", "query", "problem", "input", "user", "human")
 _RESPONSES = ("response", "completion", "output", "answer", "solution", "target", "assistant")
+_EXPECTED = ("answer", "ground_truth", "expected", *_RESPONSES)
 _CONTEXTS = ("input", "context")
 _MESSAGES = ("messages", "conversations", "conversation", "utterances", "dialogue", "dialog", "turns", "chat")
 _TEXTS = ("text", "content", "document")
@@ -114,6 +115,28 @@ def match(names: Iterable[str], source: Source, pairs: bool) -> Columns | None:
     if texts and not named:
         return found("text", text=texts)
     return found("tokens", input_ids=tokens) if tokens else None
+
+
+def match_prompts(names: list[str], source: Source) -> Columns | None:
+    """The same where the model answers itself. A field that would be the response holds the `expected` answer."""
+    ignored = set(map(normal, source.ignore_fields))
+    names = [name for name in names if normal(name) not in ignored]
+    expected = pick(names, source.response_field, _EXPECTED)[:1]
+    prompts = [name for name in pick(names, source.prompt_field or source.text_field, _PROMPTS) if name not in expected]
+    messages = [] if source.prompt_field else pick(names, source.messages_field, _MESSAGES)
+    if source.response_field and not expected:
+        return None
+    is_chat = source.messages_field or not prompts
+    required = _first(messages=messages) if is_chat else _first(prompt=prompts)
+    if not required:
+        return None
+    beside = _with_optional("prompts", required, names, source).optional
+    optional = {part: name for part, name in beside.items() if part in ("system", "tools", "context", "history")}
+    # A field named `prompt` is the one, as in TRL, whatever the row has beside it for its rewards.
+    rivals = [name for name in prompts if name not in optional.values()] if "prompt" not in names else []
+    if "prompt" in prompts and not source.messages_field:
+        required, optional = {"prompt": "prompt"}, {part: each for part, each in optional.items() if each != "prompt"}
+    return Columns("prompts", required, optional | _first(expected=expected), tuple(rivals if rivals[1:] else ()))
 
 
 def detect(row: Row, source: Source, pairs: bool) -> Columns:

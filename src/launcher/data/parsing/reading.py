@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass, replace
 from typing import Any
 
-from launcher.data.dialogue import Continuation, Dialogue, Document, Message, Tokenised
+from launcher.data.dialogue import Continuation, Dialogue, Document, Message, Tokenised, Unanswered
 from launcher.data.parsing.columns import Columns, detect, for_later_row
 from launcher.data.parsing.fields import (
     MISSING,
@@ -28,7 +28,7 @@ from launcher.data.tally import Notice, Remarks
 from launcher.errors import Refusal
 from launcher.spec.schema import Source
 
-Content = list[Document] | list[Tokenised] | list[Dialogue] | list[Continuation]
+Content = list[Document] | list[Tokenised] | list[Dialogue] | list[Continuation] | list[Unanswered]
 """One of them, or the chosen and the rejected dialogue."""
 
 _SPELLED_MESSAGES = re.compile(
@@ -56,11 +56,13 @@ class Reader:
         columns, unused = self._shapes[names]
         remarks.unused_fields.update(name for name in unused if not is_empty(row.fields[name]))
         settings = self.source, remarks, self.train_on, self.context_separator
-        return _RowReader(row, columns, columns.fields, *settings).read(unused)
+        return RowReader(row, columns, columns.fields, *settings).read(unused)
 
 
 @dataclass
-class _RowReader:
+class RowReader:
+    """Reads one row, whose `columns` are known."""
+
     row: Row
     columns: Columns
     fields: dict[str, str]

@@ -5,6 +5,7 @@ from functools import cached_property
 
 from launcher.models.loading.place import DTYPES
 from launcher.optimizers import Optimizer
+from launcher.plan.estimate.sampling import VLLM_RAM, SamplingLoad
 from launcher.plan.estimate.trace import Savings, Trace
 from launcher.plan.layout import Layout
 from launcher.plan.skeleton import Unit
@@ -42,6 +43,7 @@ class MemoryModel:
     device_type: DeviceType
     exact_embeddings: bool = True
     """Whether an 8-bit optimizer keeps their state in 32 bits."""
+    sampling: SamplingLoad | None = None
 
     @property
     def compute_bytes(self) -> int:
@@ -106,7 +108,8 @@ class MemoryModel:
         weights += sum(unit.unsharded_bytes for unit in units)
         if self._on_cpu:  # the host is the device
             optimizer, offloaded = optimizer + offloaded, 0
-        return {"weights": weights, "gradients": gradients, "optimizer": optimizer}, offloaded
+        sampler = {"sampler": self.sampling.idle_bytes} if self.sampling else {}
+        return {"weights": weights, "gradients": gradients, "optimizer": optimizer, **sampler}, offloaded
 
     def _gathered(self, unit: Unit) -> float:
         return unit.frozen_bytes + unit.trained * self.compute_bytes
@@ -217,7 +220,13 @@ class MemoryModel:
         saving = {**steps[-1], "buffers": self._saving + pages}
         if self._stage in (1, 2):
             saving["gradients"] = 0
-        return _whole(max([*steps, loading, saving], key=lambda parts: sum(parts.values())))
+        sampling = [self.while_sampling(at_once=1)] if self.sampling else []
+        return _whole(max([*steps, loading, saving, *sampling], key=lambda parts: sum(parts.values())))
+
+    def while_sampling(self, at_once: int) -> dict[str, float]:
+        """With a cache for that many rollouts of full length."""
+        assert self.sampling
+        return {**self._resident[0], **self.sampling.parts(self.layout, at_once), "buffers": 0}
 
     def _loading(self, unit: Unit) -> float:
         """A unit is whole until it is sharded. On a GPU, its largest tensor arrives in the stored dtype first."""
@@ -261,6 +270,8 @@ class MemoryModel:
             },
         ]
         processes = ranks * _WORKER_RAM[self.device_type] + _LAUNCHER_RAM
+        if self.sampling and self.sampling.engine == "vllm":  # asleep, it keeps a base that it loaded itself in RAM
+            processes += ranks * (VLLM_RAM + (self.sampling.sixteen_bit_bytes if self.sampling.sends_adapter else 0))
         return _whole({"processes": processes, **max(phases, key=lambda parts: sum(parts.values()))})
 
     @property

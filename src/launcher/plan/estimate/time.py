@@ -57,15 +57,24 @@ class Step:
     tokens: Sequence[int]
     """Each rank's micro-batch. The trace is of the smallest."""
     shares: Sequence[float]
+    at_once: int = 1
+    """The rollouts that a rank samples together, where there are any."""
 
     @property
     def example_tokens(self) -> float:
-        data = self.memory.workload.data
+        data, sampling = self.memory.workload.data, self.memory.sampling
+        if sampling:
+            return sampling.mean_prompt + sampling.asked.share * sampling.asked.max_tokens
         return data.tokens / data.examples if data else self.memory.workload.longest
 
     @property
+    def row_tokens(self) -> float:
+        """Of what `train.global_batch_size` counts."""
+        return self.memory.sampling.tokens_a_row if self.memory.sampling else self.example_tokens
+
+    @property
     def total_tokens(self) -> float:
-        train, example = self.spec.train, self.example_tokens
+        train, example = self.spec.train, self.row_tokens
         return (train.global_batch_size or 0) * example or max(train.global_batch_tokens or 0, example)
 
     def _work_of_traced_pass(self) -> Work:
@@ -73,7 +82,7 @@ class Step:
         data, forward = workload.data, work.get("blocks", Work())
         again = savings.checkpointed / max(workload.facts.blocks, 1) + (_MLP_SHARE if savings.tiled else 0)
         # In the trace, every token is a target.
-        targets = data.targets / data.tokens if data and data.targets else 1
+        targets = data.targets / data.tokens if data and data.targets and not self.memory.sampling else 1
         return forward * (1 + again) + work.get("head", Work()) * targets + work.get("rest", Work())
 
     def _pass_seconds(self, tokens: float, rates: Rates, constants: Constants) -> float:
@@ -151,4 +160,19 @@ class Step:
         constants = constants or CONSTANTS[self.inventory.device_type]
         rates = device_rates(self.spec, self.inventory, self.memory.layout.precision)
         ranks = set(zip(self.shares, self.tokens, rates, strict=True))
-        return max(self._rank_seconds(*rank, constants) for rank in ranks)
+        updates = self.memory.sampling.asked.updates if self.memory.sampling else 1
+        return updates * max(self._rank_seconds(*rank, constants) for rank in ranks) + self.sampling_seconds()
+
+    def sampling_seconds(self) -> float:
+        """Every rank samples equally many prompts, so the slowest sets the time."""
+        sampling, layout, constants = self.memory.sampling, self.memory.layout, CONSTANTS[self.inventory.device_type]
+        if sampling is None:
+            return 0.0
+        forward = self.trace.work.get("blocks", Work())
+        flops = constants.products * (forward.products / min(self.tokens) + 2 * sampling.width * sampling.vocabulary)
+        rollouts = sampling.rollouts_a_rank(self.spec.train.global_batch_size or 1, self.inventory.world_size)
+        return max(
+            sampling.seconds(rollouts, self.at_once, rates, flops, forward.kernels * constants.launch)
+            + self._collective(sampling.weights_bytes(layout), layout.mesh.shard, 1, rates, constants)
+            for rates in set(device_rates(self.spec, self.inventory, layout.precision))
+        )

@@ -34,7 +34,7 @@ def mapped_loader(spec: Spec, dtype: torch.dtype) -> Loader:
 
 def copies_reference(spec: Spec) -> bool:
     """Whether the reference is a second model, rather than the same frozen weights under another adapter."""
-    return spec.needs_reference and bool(spec.reference or spec.method == "full" or spec.lora.also_train)
+    return spec.needs_reference and bool(spec.frozen_model or spec.method == "full" or spec.lora.also_train)
 
 
 def _train_all_weights(model: Any, spec: Spec) -> None:
@@ -48,14 +48,23 @@ def _train_all_weights(model: Any, spec: Spec) -> None:
 
 
 def build_language_model(
-    spec: Spec, load: Loader, vocabulary: int, packed: bool, chunked: bool, weights: bool, classes: Sequence[str] = ()
+    spec: Spec,
+    load: Loader,
+    vocabulary: int,
+    packed: bool,
+    chunked: bool,
+    weights: bool,
+    classes: Sequence[str] = (),
+    policy_only: bool = False,
 ) -> LanguageModel:
     """With `weights` off, no values are read: the planner needs only shapes."""
     head = head_of(spec)
     adapter = StartingAdapter(spec) if spec.model.adapter else None
+    own_rows: list[int] = []
 
     def loaded(name: str, revision: str | None, rows: int | None) -> Any:
         model = load(name, revision)
+        own_rows.append(vocabulary_size(model))
         resize_vocabulary(model, max(rows or vocabulary_size(model), vocabulary))
         if spec.lora.experts != "stock":
             experts.take_over(model)
@@ -80,14 +89,14 @@ def build_language_model(
     shares_base = spec.needs_reference and not copies_reference(spec)
     policy = starting_point(with_adapters=spec.method != "full", with_reference=shares_base and bool(adapter))
     reference = None
-    if copies_reference(spec):
-        if spec.reference:
+    if copies_reference(spec) and not policy_only:
+        if spec.frozen_model:
             # Two models may pad one tokenizer differently. That matters only where they are compared row by row.
             rows = vocabulary_size(policy) if spec.chosen_objective.compares_distributions else None
-            reference = loaded(spec.reference, None, rows)
+            reference = loaded(spec.frozen_model, None, rows)
         else:
             reference = starting_point(with_adapters=bool(adapter), with_reference=False)
         reference.requires_grad_(False)
     model = LanguageModel(policy, reference, packed, chunked and head.predicts_tokens, spec.model.router_loss)
-    model.adapted = adapters.lora_layers(policy)
+    model.adapted, model.common_words = adapters.lora_layers(policy), min(own_rows)
     return model

@@ -33,7 +33,8 @@ def excerpts(examples: Sequence[Example], length: int) -> list[NDArray[np.int32]
         while len(ids) < length:
             sequences = examples[index].sequences
             sequence = sequences[number % len(sequences)]
-            ids = np.concatenate([sequence.ids[: np.flatnonzero(sequence.loss_mask)[-1] + 1], ids])
+            end = max(np.flatnonzero(sequence.loss_mask), default=len(sequence.ids)) + 1  # a prompt has no targets
+            ids = np.concatenate([sequence.ids[:end], ids])
             index = (index + 1) % len(examples)
         found.append(np.concatenate([ids[: length // 3], ids[length // 3 - length :]]))
     return found

@@ -66,6 +66,6 @@ def find_corpus(plan: Plan) -> Corpus:
 
 
 def fetch_weights(spec: Spec) -> None:
-    for name, revision in ((spec.model.name, spec.model.revision), (spec.reference, None)):
+    for name, revision in ((spec.model.name, spec.model.revision), (spec.frozen_model, None)):
         if name:
             hub.snapshot(name, revision, weights=True)

@@ -50,6 +50,14 @@ class CausalLMKind(Kind):
         from launcher.tasks.causal_lm.export import check_result
 
         assert prepared
+        if spec.chosen_objective.sampling and spec.hardware.vllm and spec.get("rl.engine") != "builtin":
+            from launcher.rl.engines.vllm import find_python
+
+            find_python(spec)
+        if spec.chosen_objective.is_judged_by_reward:
+            from launcher.tasks.causal_lm.online import try_rewards
+
+            try_rewards(spec, prepared.corpus)
         inputs.fetch_weights(spec)
         if has_begun:
             return []
@@ -79,6 +87,10 @@ class CausalLMKind(Kind):
         prepared = find_data(plan)
         if plan.data is None:  # planned with nothing at hand, so nothing has been fetched or checked
             self.fetch(plan.spec, prepared, has_begun=bool(list_checkpoints(folder)))
+        if plan.sampling:
+            from launcher.tasks.causal_lm.online import OnlineLM
+
+            return OnlineLM(plan, prepared.corpus)
         return CausalLM(plan, prepared.corpus)
 
     def check_base(self, spec: Spec, manifest: Manifest, is_named_anew: bool) -> None:

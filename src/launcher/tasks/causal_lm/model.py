@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +13,7 @@ from launcher.compat.transformers import set_attention
 from launcher.data.batch import Batch
 from launcher.kernels.attention import PACKED, Segments, head_sizes, varlen_fault
 from launcher.kernels.chunked_loss import ChunkedHead
+from launcher.kernels.divergence import ChunkedDivergence, Comparison
 from launcher.kernels.mixers import MixerBatches, find_mixers
 from launcher.kernels.rotary import WholePackRotary
 from launcher.models import experts
@@ -30,6 +32,15 @@ class TokenLosses(NamedTuple):
     """With no gradient, where it was asked for."""
 
 
+class Divergences(NamedTuple):
+    """Both have the shape (targets,)."""
+
+    divergences: Tensor
+    """Between the policy's and the frozen model's distributions over the vocabulary."""
+    logprobs: Tensor
+    """The policy's for each target, with no gradient."""
+
+
 def _real_tokens(batch: Batch) -> Tensor:
     """False for padding."""
     if "attention_mask" in batch["inputs"]:
@@ -42,8 +53,8 @@ def _real_tokens(batch: Batch) -> Tensor:
 class LanguageModel(nn.Module):
     """The policy, which is the model that trains, with any frozen reference.
 
-    An objective calls `next_token_loss`, `token_losses`, `sequence_log_ratios` or `scores`. Each gives values for the
-    whole micro-batch, whether that is packed or padded, and however ranks share its sequences.
+    An objective calls `next_token_loss`, `token_losses`, `sequence_log_ratios`, `divergences` or `scores`. Each gives
+    values for the whole micro-batch, whether that is packed or padded, and however ranks share its sequences.
     """
 
     def __init__(
@@ -62,6 +73,8 @@ class LanguageModel(nn.Module):
         self.adapted: list[Any] = []
         """The policy's LoRA layers."""
         self.experts = list(filter(experts.is_taken_over, experts.fused_experts(policy).values()))
+        self.common_words: int | None = None
+        """The rows of the output head that the reference has too, before it was resized."""
         self.router_balance: Tensor | None = None
 
         models = [model for model in (policy, reference) if model]
@@ -80,12 +93,12 @@ class LanguageModel(nn.Module):
             self.reference.eval()
         return self
 
-    def use_flash(self, device: torch.device, dtype: torch.dtype) -> str | None:
+    def use_flash(self, device: torch.device, dtype: torch.dtype, shares: bool = False) -> str | None:
         """Switch the variable-length kernel on for each size of head where it proves right. Says where it does not."""
         sizes = head_sizes(model for model in (self.policy, self.reference) if model is not None)
         if not sizes:
             return "Attention runs one example at a time, because the model's layers do not give their head size."
-        faults = {size: fault for size in sizes if (fault := varlen_fault(device, dtype, size))}
+        faults = {size: fault for size in sizes if (fault := varlen_fault(device, dtype, size, shares))}
         self.flash_sizes = [size for size in sizes if size not in faults]
         notices = [
             f"Attention with heads of size {size} runs one example at a time, "
@@ -101,9 +114,9 @@ class LanguageModel(nn.Module):
             padding = batch["context_slice"]["padding"] if "context_slice" in batch else 0
             lengths = [*batch["lengths"], padding] if padding else batch["lengths"]
             inputs["segments"] = Segments(
-                lengths, self.flash_sizes, batch["targets"].device, self.context, self.fused_attention
+                lengths, self.flash_sizes, batch["targets"].device, self.context, self.fused_attention, batch["shared"]
             )
-            self.rotary.longest = max(batch["lengths"]) if self.context else None
+            self.rotary.longest = max(inputs["segments"].key_lengths[: len(batch["lengths"])]) if self.context else None
         experts.start_counting(self.experts)
         if self.mixer_batches:
             self.mixer_batches.arrange(batch["lengths"], batch["targets"].device)
@@ -168,19 +181,38 @@ class LanguageModel(nn.Module):
             return dict(zip(sums, self.context.sum(torch.stack(list(sums.values()))), strict=True))
         return sums
 
-    def token_losses(self, batch: Batch, with_reference: bool = False) -> TokenLosses:
+    def token_losses(self, batch: Batch, with_reference: bool = False, temperature: float = 1.0) -> TokenLosses:
         reference_features = self._reference_features(batch) if with_reference else None
         features, targets = self.features(self.policy, batch), batch["targets"]
         if self.chunked_head is not None:
-            policy, reference = self.chunked_head(features, reference_features, targets, beta=0.0, per_token=True)
+            policy, reference = self.chunked_head(
+                features, reference_features, targets, per_token=True, temperature=temperature
+            )
         else:
-            policy, reference = functional.cross_entropy(features.float(), targets, reduction="none"), None
+            policy, reference = (
+                functional.cross_entropy(features.float() / temperature, targets, reduction="none"),
+                None,
+            )
             if reference_features is not None:
-                reference = functional.cross_entropy(reference_features.float(), targets, reduction="none")
+                reference = functional.cross_entropy(
+                    reference_features.float() / temperature, targets, reduction="none"
+                )
         if self.context:
             policy = self.context.gather(policy, batch)
             reference = None if reference is None else self.context.gather(reference, batch)
         return TokenLosses(policy, reference)
+
+    def divergences(self, batch: Batch, mix: float, temperature: float, sampled_at: float = 1.0) -> Divergences:
+        """`kernels/divergence.py` says what the numbers mean."""
+        assert self.common_words
+        comparison = Comparison(mix, temperature, self.common_words, sampled_at)
+        reference, features = self._reference_features(batch), self.features(self.policy, batch)
+        if self.chunked_head is not None:
+            kind = partial(ChunkedDivergence, comparison=comparison)
+            found = self.chunked_head(features, reference, batch["targets"], kind=kind)
+        else:
+            found = comparison(features.float(), reference.float(), batch["targets"])
+        return Divergences(*(self.context.gather(each, batch) if self.context else each for each in found))
 
     def sequence_log_ratios(self, batch: Batch) -> Tensor:
         """For each sequence, the log-probability of its targets under the policy, less that under the reference."""

@@ -20,7 +20,7 @@ from launcher.tasks.causal_lm.model import LanguageModel
 from launcher.transforms.tiling import find_mlps, tile
 
 _VOCABULARY, _WINDOW, _LENGTHS = 128, 4, (9, 3, 12)
-_TOLERANCE = 1e-4
+TOLERANCE = 1e-4
 _SOFT_CAPS = ("attn_logit_softcapping", "final_logit_softcapping")
 
 
@@ -56,12 +56,12 @@ class _Replaying(ContextGroup):
         *whole, outputs = next(self.calls)
         own = slice(-query.shape[2], None)
         for found, wanted in zip((query, key, value), whole, strict=True):
-            if not torch.allclose(found, wanted[:, :, own], rtol=_TOLERANCE, atol=_TOLERANCE):
+            if not torch.allclose(found, wanted[:, :, own], rtol=TOLERANCE, atol=TOLERANCE):
                 raise ValueError("attention's inputs differ")
         return outputs[:, own]
 
 
-def _small_model(config: Any, trust_remote_code: bool) -> Any:
+def small_model(config: Any, trust_remote_code: bool) -> Any:
     small = shrink(config, trust_remote_code, _VOCABULARY, _WINDOW)
     for name in _SOFT_CAPS:
         if getattr(small.get_text_config(), name, None):
@@ -90,9 +90,9 @@ def _check_causal(model: Any, padded: Batch, expected: torch.Tensor) -> None:
             raise Refusal(f"{kind} cannot be trained as a causal language model, because {reason}.", fix)
 
 
-def _fault(attempt: Callable[[], torch.Tensor], expected: torch.Tensor, mismatch: str) -> str | None:
+def fault_of(attempt: Callable[[], torch.Tensor], expected: torch.Tensor, mismatch: str) -> str | None:
     try:
-        return None if torch.allclose(attempt(), expected, rtol=_TOLERANCE, atol=_TOLERANCE) else mismatch
+        return None if torch.allclose(attempt(), expected, rtol=TOLERANCE, atol=TOLERANCE) else mismatch
     except Exception as error:  # any failure means that this architecture needs the plain path
         return f"{mismatch} ({first_line(error)[:100]})"
 
@@ -105,38 +105,39 @@ def _context_fault(model: LanguageModel, packed: Batch, logits: torch.Tensor) ->
     model.context = _Replaying(recording)
     part = model.context.split(packed)
     expected = logits[part["context_slice"]["targets_before"] :]
-    return _fault(lambda: model.features(model.policy, part), expected, "it mixes tokens outside its attention")
+    return fault_of(lambda: model.features(model.policy, part), expected, "it mixes tokens outside its attention")
 
 
 @torch.no_grad()
 def probe(config: Any, trust_remote_code: bool) -> Faults:
-    ids = [np.random.RandomState(length).randint(3, _VOCABULARY - 1, length).astype(np.int32) for length in _LENGTHS]
+    words = min(_VOCABULARY, getattr(config.get_text_config(), "vocab_size", _VOCABULARY))
+    ids = [np.random.RandomState(length).randint(3, words - 1, length).astype(np.int32) for length in _LENGTHS]
     sequences = [Tokens(each, np.arange(len(each)) > 0) for each in ids]
     padded, packed = collate(sequences, packed=False), collate(sequences, packed=True)
     rows = [torch.tensor(each)[None].long() for each in ids]
     with torch.random.fork_rng(devices=[]), warnings.catch_warnings(action="ignore"):
         torch.manual_seed(0)
         try:
-            model = _small_model(config, trust_remote_code)
+            model = small_model(config, trust_remote_code)
             alone = [model(input_ids=each, use_cache=False).logits[0, :-1] for each in rows]
         except Exception as error:
             reason = f"no small copy of this architecture runs to check it on ({first_line(error)[:100]})"
             return Faults(reason, reason, reason, reason)
         _check_causal(model, padded, logits := torch.cat(alone))
-        chunked_loss = _fault(
+        chunked_loss = fault_of(
             lambda: LanguageModel(model, None, packed=False, chunked=True).next_token_loss(padded, 0)["loss"],
             functional.cross_entropy(logits, padded["targets"], reduction="sum"),
             "this model's logits are not a plain projection of its last hidden state",
         )
         with restoring_forwards(model):
             tile(find_mlps(model))
-            tiling = _fault(
+            tiling = fault_of(
                 lambda: torch.cat([model(input_ids=each, use_cache=False).logits[0, :-1] for each in rows]),
                 logits,
                 "this model's MLPs do not treat each token alone",
             )
         packed_model = cache(lambda: LanguageModel(model, None, packed=True, chunked=False))
-        packing = _fault(
+        packing = fault_of(
             lambda: packed_model().features(model, packed),
             logits,
             "packed sequences would not give this model's own outputs",

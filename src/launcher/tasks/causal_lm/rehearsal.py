@@ -18,6 +18,7 @@ from launcher.models.shrink import shrink
 from launcher.models.tokenizer import byte_tokenizer, load_tokenizer
 from launcher.plan.schema import Plan
 from launcher.spec.schema import Spec
+from launcher.tasks.causal_lm.online import try_rewards
 from launcher.units import parameters
 
 _CHECKED_ROWS, _WINDOW = 1000, 16
@@ -35,7 +36,7 @@ def _check_data(spec: Spec) -> str:
         return f"The data was not checked, for lack of the tokenizer: {refusal.problem}"
     limit = min(spec.data.limit or _CHECKED_ROWS, _CHECKED_ROWS)
     try:
-        data, _ = prepare_data(
+        data, corpus = prepare_data(
             spec.replace(
                 {"data.limit": limit, "eval.size": "auto", "eval.keep_apart": False, "checkpoint.keep_best": False}
             ),
@@ -47,6 +48,8 @@ def _check_data(spec: Spec) -> str:
         ):
             raise
         return f"The data was not checked: {refusal.problem}"
+    if spec.chosen_objective.is_judged_by_reward:
+        try_rewards(spec, corpus)
     return " ".join([f"Checked the data's first rows with the real tokenizer: {'; '.join(data.notes)}.", *data.notices])
 
 
@@ -74,13 +77,20 @@ def stand_ins(plan: Plan, folder: Path) -> tuple[dict[str, Any], list[str]]:
         f"{parameters(model.num_parameters())} random "
         "weights and a byte tokenizer, trained on made-up rows."
     )
-    if spec.model.adapter or spec.reference:
+    if spec.model.adapter or spec.frozen_model:
         notes.append("The starting adapter is a new one, and the reference is the same small model.")
     if spec.model.train_only:
         notes.append("Only its last block is trained, in place of model.train_only.")
     kept = {"train_only": ("last:1",) if spec.model.train_only else ()}
     kept |= {key: getattr(spec.model, key) for key in ("add_tokens", "dropout", "router_loss", "trust_remote_code")}
+    sampling: dict[str, Any] = {}
+    if spec.chosen_objective.sampling:
+        notes.append("The built-in engine samples 4 tokens, with no tools or environment, and any reward is `exact`.")
+        rewards = {"reward": ("exact",), "group_size": 2} if spec.chosen_objective.is_judged_by_reward else {}
+        sampling = {"rl": {**rewards, "max_tokens": 4, "loss": spec.get("rl.loss"), "updates": spec.get("rl.updates")}}
     return {
+        **sampling,
+        "teacher": spec.teacher and str(folder / "model"),
         "model": {**kept, "name": str(folder / "model")},
         "reference": spec.reference and str(folder / "model"),
         "data": {"path": str(folder / "data.jsonl"), "max_length": 32, "too_long": "cut"},

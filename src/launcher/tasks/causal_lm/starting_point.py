@@ -82,7 +82,7 @@ def has_trained_head(spec: Spec) -> bool:
 def check(spec: Spec, corpus: Corpus) -> list[str]:
     """Refuse now what the workers would find wrong with the weights after a wait in the queue. Returns warnings."""
     adapter = StartingAdapter(spec) if spec.model.adapter else None
-    if spec.reference:
+    if spec.frozen_model:
         _check_reference(spec)
     if adapter:
         _check_adapter_fits(spec, adapter, corpus)
@@ -119,28 +119,28 @@ def _check_adapter_fits(spec: Spec, adapter: StartingAdapter, corpus: Corpus) ->
 
 def _check_reference(spec: Spec) -> None:
     """It reads the model's token ids, so they must mean the same to it. Either may have tokens that were added."""
-    trusted = spec.model.trust_remote_code
-    if not any(hub.snapshot(spec.reference or "", None, weights=False).glob("tokenizer*")):
+    trusted, role = spec.model.trust_remote_code, "teacher" if spec.teacher else "reference"
+    if not any(hub.snapshot(spec.frozen_model or "", None, weights=False).glob("tokenizer*")):
         sizes = {
             each.get_text_config().vocab_size
-            for each in (_config(spec), find_config(spec.reference or "", None, trusted)[0])
+            for each in (_config(spec), find_config(spec.frozen_model or "", None, trusted)[0])
         }
         if len(sizes) > 1:
             raise Refusal(
-                f"the reference {spec.reference} has another vocabulary size, and no tokenizer to show its token ids.",
+                f"the {role} {spec.frozen_model} has another vocabulary size, and no tokenizer to show its token ids.",
                 "Copy the tokenizer files that it was trained with into its folder.",
             )
         return
-    tokenizers = load_tokenizer(spec.model), load_tokenizer(Model(name=spec.reference, trust_remote_code=trusted))
+    tokenizers = load_tokenizer(spec.model), load_tokenizer(Model(name=spec.frozen_model, trust_remote_code=trusted))
     own, theirs = (each.get_vocab() for each in tokenizers)
     added = {token for each in tokenizers for token in each.get_added_vocab()}
     for token in sorted(own | theirs, key=(own | theirs).__getitem__):
         is_new = token in added and not (token in own and token in theirs)  # or a reserved one, renamed
         if own.get(token) != theirs.get(token) and not is_new:
             raise Refusal(
-                f"the reference has another tokenizer: {token!r} is token {theirs.get(token, 'nothing')} there, "
+                f"the {role} has another tokenizer: {token!r} is token {theirs.get(token, 'nothing')} there, "
                 f"and {own.get(token, 'nothing')} in the model's.",
-                "It would be given text that it cannot read. Choose a reference with the model's tokenizer.",
+                f"It would be given text that it cannot read. Choose a {role} with the model's tokenizer.",
             )
 
 

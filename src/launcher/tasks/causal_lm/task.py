@@ -75,7 +75,8 @@ class CausalLM(Task):
 
     def on_device(self, model: LanguageModel, device: torch.device) -> str | None:
         """Each fast kernel is switched on once it has matched the plain path on this device."""
-        notices = [model.use_flash(device, self.dtype)] if self.plan.flash_attention else []
+        shares = bool(self.plan.sampling and self.plan.sampling.shares_prompts)
+        notices = [model.use_flash(device, self.dtype, shares)] if self.plan.flash_attention else []
         # On a CPU, timings are too noisy to decide by.
         timed = device.type == "cuda" and self.spec.speed.fused == "auto"
         for name, fusion in model.fusions.items():

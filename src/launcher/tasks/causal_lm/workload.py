@@ -26,7 +26,8 @@ from launcher.models.loading.load import build
 from launcher.models.towers import drop_towers
 from launcher.models.vocabulary import embedding_names
 from launcher.parallel.context import ContextGroup
-from launcher.plan.skeleton import thin_out
+from launcher.plan.estimate.sampling import SamplingLoad
+from launcher.plan.skeleton import thin_out, traced_format
 from launcher.plan.workload import Facts, Pass, Workload
 from launcher.spec.schema import Precision, Spec
 from launcher.tasks.causal_lm.build import build_language_model
@@ -35,6 +36,7 @@ from launcher.tasks.causal_lm.footprint import note_loading, size_result
 from launcher.tasks.causal_lm.lengths import length_warnings, unscaled_length
 from launcher.tasks.causal_lm.model import LanguageModel
 from launcher.tasks.causal_lm.probe import Faults, probe
+from launcher.tasks.causal_lm.sampling_load import SamplingFaults, describe_sampling, probe_sampling
 from launcher.tasks.causal_lm.task import micro_batch
 from launcher.transforms.base import Settings
 from launcher.transforms.tiling import find_mlps
@@ -52,6 +54,7 @@ class _Architecture(NamedTuple):
     """As training changes them: the model's and any reference's, by name."""
     empty: Any
     faults: Faults
+    sampling_faults: SamplingFaults | None
 
 
 def _shortcut(key: str, wanted: str | bool, fault: str | None, benefit: str) -> tuple[bool, str]:
@@ -90,8 +93,10 @@ def language_facts(spec: Spec, data: DataFacts | None) -> Facts:
     trusted = spec.model.trust_remote_code
     config, is_own = find_config(spec.model.name or "", spec.model.revision, trusted)
     configs = {spec.model.name: for_training(config, spec.model)}
-    if spec.reference:
-        configs.setdefault(spec.reference, for_training(find_config(spec.reference, None, trusted)[0], spec.model))
+    if spec.frozen_model:
+        configs.setdefault(
+            spec.frozen_model, for_training(find_config(spec.frozen_model, None, trusted)[0], spec.model)
+        )
     if spec.model.router_loss and not hasattr(config.get_text_config(), "router_aux_loss_coef"):
         raise Refusal(f"model.router_loss is set, and {config.model_type} has no router with a balancing loss.")
 
@@ -104,8 +109,9 @@ def language_facts(spec: Spec, data: DataFacts | None) -> Facts:
     # A shortcut is taken only where it suits both the model and its reference.
     faults = Faults(*(next(filter(None, of_one_kind), None) for of_one_kind in zip(*probed, strict=True)))
     shipped = f"{spec.model.name} has the shape that ships with launch; its config was not fetched."
+    sampling_faults = probe_sampling(spec, configs[spec.model.name]) if spec.chosen_objective.sampling else None
     return Facts(
-        partial(LanguageWorkload, _Architecture(config, configs, empty, faults), data),
+        partial(LanguageWorkload, _Architecture(config, configs, empty, faults, sampling_faults), data),
         config.model_type,
         () if is_own else (shipped,),
         None if data else rows_at_hand(spec),
@@ -126,6 +132,10 @@ class LanguageWorkload(Workload):
 
         config, changed, empty = architecture.config, architecture.configs[self.name], architecture.empty
         length = data.longest if data else spec.data.max_length
+        if sampling := self.objective.sampling:
+            # An environment may add to a prompt, up to the limit.
+            length = (spec.data.max_length if spec.get("rl.environment") else length) + sampling.max_tokens
+            self.sampled_tokens = sampling.max_tokens
         self.sequences = self.row_format.sequences
         self.longest = length * self.sequences
         self.width, self.heads = getattr(changed.get_text_config(), "hidden_size", 0), _fewest_heads(changed)
@@ -138,6 +148,8 @@ class LanguageWorkload(Workload):
 
         if data is None:
             self.assumptions.append(f"The data was not read: every example is taken to have {length:,} tokens.")
+        if sampling:
+            self.assumptions.append(f"Every rollout runs to rl.max_tokens={sampling.max_tokens:,}.")
         if spec.model.config and spec.method != "full":
             self.assumptions.append(
                 "An adapter holds no config. `launch export` applies model.config; "
@@ -191,7 +203,19 @@ class LanguageWorkload(Workload):
 
     def transform_settings(self) -> Settings:
         """Every fusion is attached, and each trace switches on those of its own layout."""
-        return replace(super().transform_settings(), fused=[kind.name for kind in FUSIONS])
+        method = self.objective.reference_method
+        apart = {"reference": traced_format(method)} if method else {}
+        return replace(super().transform_settings(), fused=[kind.name for kind in FUSIONS], quantized_apart=apart)
+
+    def sampling(self, device_type: str) -> SamplingLoad | None:
+        faults, config = self.architecture.sampling_faults, self.architecture.config
+        return faults and describe_sampling(self, config, faults, device_type)
+
+    @property
+    def frozen_model_bytes(self) -> int | None:
+        if not self.spec.teacher:
+            return None
+        return sum(unit.frozen_bytes + unit.unsharded_bytes for unit in self.units_of("reference"))
 
     @property
     def fusions(self) -> Sequence[str]:
@@ -226,5 +250,7 @@ class LanguageWorkload(Workload):
         return self.mlp_fault or (None if self.tokenwise() else "the model's blocks have no MLP of their own")
 
     def activation_advice(self) -> Iterator[str]:
+        if self.sampled_tokens:
+            yield f"Each rollout has its prompt and up to rl.max_tokens={self.sampled_tokens:,} more."
         if self.context_fault:
             yield f"parallel.context cannot split this model's sequences: {self.context_fault}."

@@ -91,6 +91,10 @@ class Strategy(ABC):
         """The part of a parameter that this rank holds."""
         return parameter
 
+    def whole(self, parameter: nn.Parameter) -> Tensor:
+        """All of a parameter, on the device and as a pass computes with it. Only what must be copied is."""
+        return parameter.detach().to(self.compute_dtype if parameter.requires_grad else parameter.dtype)
+
     @abstractmethod
     def measured_name(self) -> str:
         """Which strategy the live objects really amount to."""

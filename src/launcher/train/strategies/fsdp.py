@@ -66,6 +66,10 @@ class Fsdp(Native):
         with torch.no_grad():
             return parameter.to_local() if isinstance(parameter, DTensor) else parameter
 
+    def whole(self, parameter: nn.Parameter) -> Tensor:
+        shards = super().whole(parameter).to(self.group.device.torch)
+        return shards.full_tensor() if isinstance(shards, DTensor) else shards
+
     def measured_name(self) -> str:
         parameters = list(self.root.parameters())
         meshes = {each.device_mesh.ndim if isinstance(each, DTensor) else 0 for each in parameters}

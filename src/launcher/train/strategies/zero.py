@@ -115,6 +115,12 @@ class Zero(Strategy):
     def local(self, parameter: nn.Parameter) -> Tensor:
         return internals.partition_of(parameter) if internals.is_partitioned(parameter) else parameter
 
+    def whole(self, parameter: nn.Parameter) -> Tensor:
+        if not internals.is_partitioned(parameter):
+            return super().whole(parameter)
+        with deepspeed.zero.GatheredParameters([parameter]):
+            return parameter.detach().to(self.group.device.torch, copy=True)
+
     def measured_name(self) -> str:
         if not isinstance(self.module, deepspeed.DeepSpeedEngine):
             return type(self.module).__name__

@@ -1,0 +1,78 @@
+"""A reward model among `rl.reward`. It is loaded as a run that starts from it would be, and stays on the device."""
+
+import torch
+
+from launcher.data.batch import collate
+from launcher.data.dialogue import Message
+from launcher.data.encode import Encoder
+from launcher.errors import Refusal
+from launcher.models import hub
+from launcher.models.blocks import find_blocks
+from launcher.models.config import find_config
+from launcher.models.loading.load import empty_model
+from launcher.models.loading.place import Placement
+from launcher.models.quantize import FORMATS
+from launcher.models.tokenizer import load_tokenizer, stop_tokens
+from launcher.models.with_loss import to_device
+from launcher.rewards.client import is_model, reward_names
+from launcher.rewards.messages import Chat
+from launcher.spec.run_as_model import adapter_and_base, run_folder, saved_keys
+from launcher.spec.schema import Spec
+from launcher.tasks.causal_lm import starting_point
+from launcher.transforms import Transforms
+from launcher.transforms.base import Settings
+
+_NO_LIMIT = 2**24
+
+
+def reward_specs(spec: Spec) -> dict[str, Spec]:
+    """For each reward model by its name, a recipe that starts from it."""
+    specs = {}
+    for name, entry in reward_names(spec).items():
+        if is_model(entry):
+            run, adapter = run_folder(entry), adapter_and_base(entry)
+            trained = saved_keys(run) if run else {}
+            model = {"name": entry, "trust_remote_code": spec.model.trust_remote_code} | adapter
+            model["template_args"] = trained.get("model", {}).get("template_args", {})
+            method = trained["method"] if adapter else "full"
+            keys = {"objective": "reward", "method": method, "model": model, "data.max_length": _NO_LIMIT}
+            specs[name] = starting_point.resolved(Spec().replace(keys))
+    return specs
+
+
+def resident_bytes(spec: Spec, width: int) -> int:
+    """At most: a quantised one takes less."""
+    config = find_config(spec.model.name or "", spec.model.revision, spec.model.trust_remote_code)[0]
+    return int(empty_model(config, spec.model.trust_remote_code).num_parameters()) * width
+
+
+def check(spec: Spec) -> None:
+    hub.snapshot(spec.model.name or "", spec.model.revision, weights=True)
+    if not starting_point.has_trained_head(spec):
+        raise Refusal(
+            f"rl.reward names {spec.model.adapter or spec.model.name}, which has no head that gives a score.",
+            "Train one with objective=reward.",
+        )
+
+
+class RewardModel:
+    """Call it on a rollout's messages. It lays them out with its own tokenizer and template, one rollout at a time."""
+
+    def __init__(self, spec: Spec, device: torch.device, dtype: torch.dtype) -> None:
+        from launcher.tasks.causal_lm.build import build_language_model, mapped_loader
+
+        tokenizer, self.device = load_tokenizer(spec.model), device
+        self.encoder = Encoder(tokenizer, spec, stop_tokens(spec.model, tokenizer))
+        self.model = build_language_model(spec, mapped_loader(spec, dtype), len(tokenizer), False, False, weights=True)
+        transforms = Transforms(Settings(device, dtype, quantized=FORMATS.get(spec.method)))
+        transforms.apply(self.model)
+        placement = Placement(device, dtype, dtype, transforms.convert)
+        placement.apply(self.model, list(find_blocks(self.model).values()), lambda *_: None)
+        self.model.requires_grad_(False).eval()
+
+    @torch.no_grad()
+    def __call__(self, chat: Chat) -> float:
+        sequence = self.encoder.scored_dialogue([Message(each["role"], each["content"]) for each in chat])
+        batch = collate([sequence], packed=False)
+        batch["positions"] += 1  # it reads the masked token itself
+        return float(self.model.scores(to_device(batch, self.device)))
