@@ -14,16 +14,16 @@ from launcher.importer.axolotl import MODEL_KEY as AXOLOTL
 from launcher.importer.llama_factory import MODEL_KEY as LLAMA_FACTORY
 
 LEAST_VALID = 0.75
-_MEDIA = re.compile(r"llava|mllm|vision|image|audio|video|cauldron|vqa|vsft", re.IGNORECASE)
+_VIDEO = re.compile("video", re.IGNORECASE)
 _ONLINE = ("grpo", "gdpo", "ebft", "ppo")
 
 
 def is_in_scope(config: object) -> bool:
-    """A training config, on text, with no online RL."""
+    """A training config, with no video or online RL."""
     if not isinstance(config, dict) or not config.keys() & {AXOLOTL, LLAMA_FACTORY}:
         return False
     data = config.get("datasets") or config.get("pretraining_dataset") or config.get("dataset")
-    return bool(data) and not _MEDIA.search(str(data)) and (config.get("rl") or config.get("stage")) not in _ONLINE
+    return bool(data) and not _VIDEO.search(str(data)) and (config.get("rl") or config.get("stage")) not in _ONLINE
 
 
 def main() -> int:
@@ -45,7 +45,7 @@ def main() -> int:
                 lacking.update({each.partition(":")[0] for each in found.unsupported})
         rows.append((folder, *(counts[name] for name in ("files", "scope", "valid", "whole"))))
         shares.append(counts["valid"] / counts["scope"])
-    print(markdown(["folder", "files", "text, no online RL", "valid recipes", "with nothing unsupported"], rows))
+    print(markdown(["folder", "files", "no video or online RL", "valid recipes", "with nothing unsupported"], rows))
     print("\nUnsupported:", ", ".join(f"{name} ({count})" for name, count in lacking.most_common()))
     print("\nRefused:", *refusals, sep="\n")
     return int(min(shares) < LEAST_VALID)

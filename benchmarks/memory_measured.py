@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any
 
 from benchmarks.common import plan
 from launcher.check.batch import TORCHRUN
@@ -92,10 +93,10 @@ def measure(paths: list[str]) -> None:
         gc.collect()
         peak.value = before = held.value
         train_steps(folder, folder.plan(), group, watchdog, Reporter(folder, print, group.is_first))
-        peaks = group.gather(peak.value - before)
+        of_ranks = group.gather(peak.value - before)
         watchdog.record_end("done")
         if rank == 0:
-            (folder.path / "peak.json").write_text(json.dumps(max(peaks)))
+            (folder.path / "peak.json").write_text(json.dumps(max(of_ranks)))
 
 
 def compare(settings: list[tuple[str, str]], scratch: Path) -> list[tuple[str, str, int, int]]:
@@ -119,6 +120,12 @@ def compare(settings: list[tuple[str, str]], scratch: Path) -> list[tuple[str, s
             *(f"train.global_batch_size={2 * ranks * tokens // length}", f"memory.micro_batch_tokens={tokens}"),
             *(*setting.split(), "--out", scratch / f"run-{index}"),
         )
+    pairs = zip(settings, plans.values(), peaks(plans, scratch), strict=True)
+    return [(name, setting, each["ranks"][0]["peak_bytes"], peak) for (name, setting), each, peak in pairs]
+
+
+def peaks(plans: dict[Path, dict[str, Any]], scratch: Path) -> list[int]:
+    """It trains each planned folder."""
     counter = scratch / "tensor_bytes.so"
     subprocess.run(
         ["cc", "-O2", "-shared", "-fPIC", "-o", counter, Path(__file__).with_name("tensor_bytes.c")], check=True
@@ -131,10 +138,7 @@ def compare(settings: list[tuple[str, str]], scratch: Path) -> list[tuple[str, s
         done = subprocess.run(command, capture_output=True, text=True, env=environment, cwd=Path(__file__).parents[1])
         if done.returncode:
             sys.exit(done.stderr)
-    return [
-        (name, setting, each["ranks"][0]["peak_bytes"], json.loads((folder / "peak.json").read_text()))
-        for (name, setting), (folder, each) in zip(settings, plans.items(), strict=True)
-    ]
+    return [json.loads((folder / "peak.json").read_text()) for folder in plans]
 
 
 def main() -> int:
@@ -154,10 +158,10 @@ def main() -> int:
     ]
     print(markdown(["dominated by", "setting", "predicted MiB", "measured MiB", "error"], rows))
     print(f"\n{len(errors)} settings; errors from {min(errors):+.1%} to {max(errors):+.1%}.")
-    peaks = {setting: measured for _, setting, _, measured in results}
-    if {whole := f"{_LONG} {_WHOLE}", split := f"{_LONG} {_SPLIT}"} <= peaks.keys():
-        print(f"Context 2 divides a rank's peak, weights included, by {peaks[whole] / peaks[split]:.2f}.")
-        if peaks[whole] / peaks[split] < LEAST_CUT:
+    found = {setting: measured for _, setting, _, measured in results}
+    if {whole := f"{_LONG} {_WHOLE}", split := f"{_LONG} {_SPLIT}"} <= found.keys():
+        print(f"Context 2 divides a rank's peak, weights included, by {found[whole] / found[split]:.2f}.")
+        if found[whole] / found[split] < LEAST_CUT:
             return 1
     floors = [LOWEST_OF.get(name, LOWEST) for name, *_ in results]
     return int(not all(floor <= error <= HIGHEST for floor, error in zip(floors, errors, strict=True)))

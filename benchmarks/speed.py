@@ -100,7 +100,7 @@ class Measured:
     predicted_rate: float = 0.0
 
 
-def _timed(command: list[str], log: Path, **environment: str) -> tuple[float, int]:
+def timed(command: list[str], log: Path, **environment: str) -> tuple[float, int]:
     with log.open("w") as output:
         started, process = (
             time.time(),
@@ -113,7 +113,7 @@ def _timed(command: list[str], log: Path, **environment: str) -> tuple[float, in
 
 
 def run_launch(case: Case, out: Path, tokens: list[int]) -> Measured:
-    started, resident = _timed([*LAUNCH, *case.arguments(out.parent), f"output_dir={out}"], out.with_suffix(".log"))
+    started, resident = timed([*LAUNCH, *case.arguments(out.parent), f"output_dir={out}"], out.with_suffix(".log"))
     lines = read_lines(out / "metrics.jsonl")
     assert [line["tokens"] for line in lines] == tokens, "the two would not train on the same steps"
     seconds = lines[-1]["time"] - lines[0]["time"]
@@ -141,7 +141,7 @@ def run_trl(case: Case, contender: str, out: Path, tokens: list[int]) -> Measure
     starter = [*TORCHRUN, f"--nproc-per-node={case.ranks}"] if case.ranks > 1 else [sys.executable]
     environment = {"OMP_NUM_THREADS": str(max(1, len(os.sched_getaffinity(0)) // case.ranks))}
     environment |= ALLOCATOR_SETTINGS[case.device] if "allocator" in contender else {}
-    started, resident = _timed(
+    started, resident = timed(
         [*starter, "-m", "launcher.check.trl_run", json.dumps(job)], out.with_suffix(".log"), **environment
     )
     result = json.loads((out / "result.json").read_text())

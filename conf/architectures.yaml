@@ -35,7 +35,13 @@ openai/gpt-oss-20b:
   {model_type: gpt_oss, vocab_size: 201088, hidden_size: 2880, intermediate_size: 2880, num_hidden_layers: 24,
    num_attention_heads: 64, num_key_value_heads: 8, head_dim: 64, sliding_window: 128, num_local_experts: 32,
    num_experts_per_tok: 4, max_position_embeddings: 131072, quantization_config: {quant_method: mxfp4}}
-Qwen/Qwen3-VL-8B-Instruct:  # its vision tower is never loaded, so the default one stands in
+Qwen/Qwen3-VL-8B-Instruct:
   {model_type: qwen3_vl, dtype: bfloat16,
    text_config: {vocab_size: 151936, hidden_size: 4096, intermediate_size: 12288, num_hidden_layers: 36,
-                 num_attention_heads: 32, num_key_value_heads: 8, head_dim: 128, max_position_embeddings: 262144}}
+                 num_attention_heads: 32, num_key_value_heads: 8, head_dim: 128, max_position_embeddings: 262144},
+   vision_config: {depth: 27, hidden_size: 1152, intermediate_size: 4304, num_heads: 16, out_hidden_size: 4096,
+                   deepstack_visual_indexes: [8, 16, 24]}}
+HuggingFaceTB/SmolVLM-256M-Instruct:
+  {model_type: idefics3, dtype: bfloat16, scale_factor: 4, image_token_id: 49190, pad_token_id: 2,
+   text_config: {<<: *smollm, vocab_size: 49280, tie_word_embeddings: false},
+   vision_config: {hidden_size: 768, num_hidden_layers: 12, num_attention_heads: 12, image_size: 512, patch_size: 16}}

@@ -131,6 +131,7 @@ def test_a_multimodal_models_adapter_has_the_whole_models_names(runs, world):
     assert metrics("next")[0]["eval_loss_before"] == pytest.approx(trained, abs=1e-4)
 
 
+@pytest.mark.sweep
 def test_families_with_two_classes_or_several_ropes_are_proved():
     counts = execute(
         sys.executable, "-m", "benchmarks.results", "llama4", "mllama", "gemma4_text", "--jobs=1", cwd=ROOT

@@ -165,7 +165,7 @@ def test_keys_mean_what_they_mean_there(name):
             BASE | {"datasets": None, "pretraining_dataset": [{"path": "org/set", "type": "pretrain"}]},
             "pretraining_dataset",
         ),
-        (BASE | {"processor_type": "AutoProcessor", "skip_prepare_dataset": True}, "processor_type"),
+        (BASE | {"processor_type": "AutoProcessor", "image_size": 512}, "image_size"),
         (BASE | {"chat_template": "qwen3"}, "chat_template"),
         (BASE | {"deepspeed": {"optimizer": {"type": "Lamb"}}}, "deepspeed"),
         (BASE | {"accelerator_config": {"split_batches": True}}, "accelerator_config"),
@@ -176,6 +176,16 @@ def test_keys_mean_what_they_mean_there(name):
 )
 def test_what_would_give_another_run_is_flagged(config, key):
     assert f"may differ: {key}: " in from_config(config)[1].err
+
+
+def test_image_configs_keep_their_files_their_size_limit_and_what_is_frozen():
+    spec, result = from_config(FACTORY | {"image_max_pixels": 4096}, entry={"columns": {"images": "photos"}})
+    assert (spec.data.image_field, spec.data.media_dir) == ("photos", str(Path("data").absolute()))
+    assert (spec.data.max_image_pixels, spec.model.train_towers, result.err) == (4096, False, "")
+    sees = BASE | LORA | {"processor_type": "AutoProcessor", "skip_prepare_dataset": True, "lora_target_linear": True}
+    for frozen in (False, True):
+        spec, result = from_config(sees | {"freeze_mm_modules": frozen})
+        assert (spec.model.train_towers, result.err) == (not frozen, "")
 
 
 @pytest.mark.parametrize(

@@ -25,7 +25,7 @@ LENGTHS, PROMPTS = (19, 3, 12, 19), (4, 1, 11, 1)
 def small_chunks(monkeypatch):
     monkeypatch.setattr(chunked_loss, "_CHUNK_LOGITS", 0)
     monkeypatch.setattr(chunked_loss, "_FEWEST_ROWS", 7)
-    monkeypatch.setattr(banded, "_QUERY_BLOCK", 8)
+    monkeypatch.setattr(banded, "QUERY_BLOCK", 8)
 
 
 def sequences(lengths=LENGTHS, prompts=PROMPTS):

@@ -145,5 +145,5 @@ def test_the_samplers_linear_layers_on_a_cpu_are_torchs(shape):
     layers = torch.nn.Sequential(torch.nn.Linear(128, 160), torch.nn.Linear(160, 128, bias=False)).requires_grad_(False)
     x = torch.randn(*shape, 2)[..., 0]  # not contiguous
     expected = layers(x)
-    use_onednn(layers)
+    use_onednn(layers.modules())
     torch.testing.assert_close(layers(x), expected)

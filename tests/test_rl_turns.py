@@ -173,6 +173,7 @@ def test_rewards_get_text_or_messages_as_the_row_has_them(world):
 
 
 @pytest.mark.slow
+@pytest.mark.sweep
 def test_a_two_turn_tool_task_learns_and_is_the_same_on_two_ranks(tmp_path):
     rl_tasks.write_doors(tmp_path)
     fine_tune, settings = rl.doors_settings(tmp_path)

@@ -69,3 +69,7 @@ class Mesh:
     @property
     def is_hybrid(self) -> bool:
         return self.replicate > 1 and self.shard > 1
+
+    def calls_towers_in_lockstep(self, trains_them: bool) -> bool:
+        """Whether a tower's call is a collective. DDP alone can do without a gradient that another rank has."""
+        return self.world_size > 1 and (self.preset.shards_weights or (trains_them and self.preset.zero_stage > 0))

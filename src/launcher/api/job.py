@@ -47,13 +47,17 @@ class Job:
         return f"<Job {self.name}>"
 
     def plan(self, out: Name | None = None) -> Plan:
-        """Needs no GPU, weights or data. With `out`, it writes the generated files there, ready to run."""
+        """Needs no GPU or weights, and no data but local rows with images or audio.
+
+        With `out`, it writes the generated files there, ready to run.
+        """
         if out is None:
             return plan_only(self.spec)
         path = local_path("--out", out)
         check_unused(path, replace_plan=True)
         plan = plan_only(self.spec.replace({"output_dir": str(path)}))
-        write_run(new_folder(plan.spec, ""), plan, with_job_script=plan.spec.hardware.is_cluster)
+        unread = plan.model_copy(update={"data": None})  # the workers read the data as it is by then
+        write_run(new_folder(plan.spec, ""), unread, with_job_script=plan.spec.hardware.is_cluster)
         return plan
 
     def prepare(self) -> DataFacts:
@@ -64,6 +68,7 @@ class Job:
         with self.display.tokenising() as progress:
             prepared = kind.prepare(spec, progress)
         assert prepared
+        spec = kind.with_data(spec, prepared)
         warnings, data = kind.fetch(spec, prepared), prepared.facts
         say(f"Model: {spec.model.name}" + (f" at {spec.model.revision}" if spec.model.revision else ""))
         for note, cache in zip(data.notes, (*data.train_caches, data.eval_cache), strict=False):

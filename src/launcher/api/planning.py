@@ -36,13 +36,13 @@ def inventory_here(spec: Spec) -> Inventory:
 
 
 def plan_only(spec: Spec, inventory: Inventory | None = None) -> Plan:
-    """Needs no GPU, weights or data."""
+    """Needs no GPU or weights, and only such data as is at hand and decides the plan."""
     inventory, kind = inventory or take_inventory(spec.hardware, to_run_here=False), kind_of(spec)
     check_early(spec, inventory)
     from launcher.plan.planner import make_plan
 
-    spec = kind.resolve(spec, fetch=False)
-    return with_result_warnings(make_plan(spec, inventory, kind.facts(spec, None)))
+    spec, prepared = kind.look_at_data(kind.resolve(spec, fetch=False))
+    return with_result_warnings(make_plan(spec, inventory, kind.facts(spec, prepared)))
 
 
 def prepared_plan(
@@ -57,6 +57,7 @@ def prepared_plan(
     spec = kind.resolve(spec, fetch=True, has_begun=bool(begun))
     with display.tokenising() as progress:
         prepared = kind.prepare(spec, progress, begun, allow_changes)
+    spec = kind.with_data(spec, prepared, begun)
     plan = make_plan(spec, inventory, kind.facts(spec, prepared))
     warnings = kind.fetch(spec, prepared, has_begun=bool(begun))
     return with_result_warnings(plan.model_copy(update={"warnings": (*plan.warnings, *warnings)}))

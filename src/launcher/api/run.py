@@ -12,6 +12,7 @@ from typing import Any, Literal
 from launcher.api import evaluating, exporting, resuming
 from launcher.api.display import Display
 from launcher.api.overrides import Name, Overrides, as_overrides
+from launcher.data.media.items import Attachment
 from launcher.errors import Refusal
 from launcher.files import local_path
 from launcher.models.heads import head_of
@@ -155,8 +156,13 @@ class Run:
         max_tokens: int = 128,
         temperature: float = 0.0,
         overrides: Overrides = (),
+        images: Sequence[str | Path] = (),
+        audio: Sequence[str | Path] = (),
     ) -> Any:
-        """The answer to a prompt, or a list of them for several. Without `tuned`, the base model's."""
+        """The answer to a prompt, or a list of them for several. Without `tuned`, the base model's.
+
+        The files of `images` and `audio` go before each prompt.
+        """
         spec, asked = self.plan().spec, [prompts] if isinstance(prompts, str) else list(prompts)
         kind_of(spec).require_language_model(spec, "is not a language model that this command can prompt.")
         if not head_of(spec).predicts_tokens:
@@ -169,7 +175,14 @@ class Run:
         if max_tokens < 1 or not 0 <= temperature < float("inf") or not asked or not all(asked):
             raise Refusal("prompts cannot be empty, --max-tokens must be 1 or more, and --temperature 0 or more.")
         plan, chosen = self._at(checkpoint, as_overrides(overrides))
-        said = kind_of(spec).generate(self.folder, plan, chosen.path if tuned else None, asked, max_tokens, temperature)
+        if isinstance(images, str | Path) or isinstance(audio, str | Path):
+            raise Refusal("images and audio are lists of paths.")
+        media = [
+            *(Attachment("image", str(each)) for each in images),
+            *(Attachment("audio", str(each)) for each in audio),
+        ]
+        path = chosen.path if tuned else None
+        said = kind_of(spec).generate(self.folder, plan, path, asked, max_tokens, temperature, media)
         return said[0] if isinstance(prompts, str) else said
 
     def _at(

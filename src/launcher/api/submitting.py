@@ -54,6 +54,7 @@ def _fetch(spec: Spec, display: Display) -> tuple[Spec, DataFacts | None]:
         "checkpoint.keep_best": False,
     }
     prepared = kind.prepare(spec.replace(sample))
+    spec = kind.with_data(spec, prepared)
     for notice in prepared.facts.notices if prepared else ():
         display.warn(f"In the data's first rows: {notice}")
     for warning in kind.fetch(spec, prepared):
@@ -90,7 +91,7 @@ def job_plan(spec: Spec, before: RunFolder | None, display: Display) -> Plan:
     seconds = _likely_seconds(plan, spec, sample)
     limit, told = scheduler.time_limit(spec.hardware, seconds, plan.time_factor)
     changes = {"total_seconds": seconds, "time_limit": limit, "reasons": plan.reasons | {"time_limit": told}}
-    return plan.model_copy(update={"spec": spec if stand_ins else fetched, **changes})
+    return plan.model_copy(update={"spec": spec if stand_ins else fetched, "data": None, **changes})
 
 
 def send(folder: RunFolder, before: RunFolder | None, display: Display) -> None:

@@ -4,6 +4,7 @@ import json
 import sys
 from argparse import ArgumentParser, Namespace
 from itertools import groupby
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rich.text import Text
@@ -32,14 +33,26 @@ def _as_json(example: "Example", corpus: "Corpus") -> str:
     line: dict[str, Any] = dict(corpus.row_format.shown_fields(example))
     for prefix, sequence in zip(("", "rejected_"), example.sequences, strict=False):
         line |= {f"{prefix}input_ids": sequence.ids.tolist(), f"{prefix}labels": sequence.labels().tolist()}
+        if sequence.media:
+            line[f"{prefix}media"] = [
+                {"kind": each.kind, "size": each.size, "start": each.start, "end": each.end} for each in sequence.media
+            ]
     return json.dumps(line)
 
 
 def _highlighted(sequence: "Tokens", tokenizer: Any) -> Text:
-    text = Text()
-    for trained, run in groupby(
-        zip(sequence.ids.tolist(), sequence.loss_mask.tolist(), strict=True), lambda pair: pair[1]
-    ):
+    text, start = Text(), 0
+    for media in sequence.media:
+        text.append(_text_between(sequence, start, media.start, tokenizer))
+        file = f"{Path(media.place.file).name}, " if media.place and not media.place.part else ""
+        text.append(printable(f"⟨{file}{media}: {counted(media.end - media.start, 'token')}⟩"), "cyan")
+        start = media.end
+    return text.append(_text_between(sequence, start, len(sequence.ids), tokenizer))
+
+
+def _text_between(sequence: "Tokens", start: int, end: int, tokenizer: Any) -> Text:
+    text, pairs = Text(), zip(sequence.ids[start:end].tolist(), sequence.loss_mask[start:end].tolist(), strict=True)
+    for trained, run in groupby(pairs, lambda pair: pair[1]):
         piece = tokenizer.decode([token for token, _ in run], clean_up_tokenization_spaces=False)
         if len(piece) > _SHOWN_CHARACTERS:
             piece = f"{piece[: _SHOWN_CHARACTERS // 2]} […] {piece[-_SHOWN_CHARACTERS // 2 :]}"

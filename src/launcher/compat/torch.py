@@ -9,6 +9,7 @@ from torch import Tensor, nn
 # The planner runs a pass on tensors that have a shape and no memory, and watches each operator.
 from torch._subclasses.fake_tensor import FakeTensor as FakeTensor
 from torch._subclasses.fake_tensor import FakeTensorMode as FakeTensorMode
+from torch._subclasses.fake_tensor import unset_fake_temporarily as unset_fake_temporarily
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
 # A task's batch may hold its tensors in any nesting of containers.

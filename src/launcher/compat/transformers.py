@@ -1,6 +1,6 @@
 """transformers' private names, and those in modules that it does not document."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from types import CellType, FunctionType
 from typing import Any
 
@@ -61,6 +61,20 @@ def fp32_patterns(model: Any) -> Iterable[str]:
 def optional_weight_patterns(model: Any) -> Iterable[str]:
     """The weights that a checkpoint may lack."""
     return model._keys_to_ignore_on_load_missing or ()
+
+
+def foretold_image_tokens(processor: Any, size: Sequence[int]) -> tuple[int, str] | None:
+    """An image's tokens and its grid of patches, from its width and height alone. None if the processor cannot tell.
+
+    Servers plan with this method. It can go when it is public.
+    """
+    count = getattr(processor, "_get_num_multimodal_tokens", None)
+    grid = getattr(processor.image_processor, "get_number_of_image_patches", None)
+    if count is None:
+        return None
+    width, height = size
+    tokens = count(image_sizes=[(height, width)])["num_image_tokens"][0]
+    return int(tokens), str(grid(height, width, {}) if grid else "")
 
 
 def with_global(function: Any, name: str, value: Callable[..., Any]) -> FunctionType | None:

@@ -2,13 +2,14 @@
 
 `ids` and `trained` have a value for each token, and `ends` one for each sequence. For each example, `keys` has two
 hashes, and `field_offsets` says where its line of `fields` starts. `later` lists those that are not their row's first.
+Where a run has images or audio, each line of `fields` also says where their files and their tokens are.
 """
 
 import hashlib
 import json
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from pathlib import Path
 from typing import IO, Any
@@ -20,17 +21,23 @@ from pydantic import BaseModel
 from launcher import migration
 from launcher.data.examples import EncodedRow, Example, Fields, Tokens
 from launcher.data.held_out import Keys, key_of
+from launcher.data.media.files import COPIES, stamp_of
+from launcher.data.media.items import Media
+from launcher.data.media.survey import Survey
 
 CACHE_FORMAT = 2
-READING = 3
+READING = 4
 """Goes up by one whenever the same rows and settings come to give other tokens."""
 
 PLACE = "place in its source"
 """A field that says where a row came from. It is no part of the data, which stays the same if its lines move."""
+_MEDIA = "media of each sequence"
 
 _FILES = ("ids", "trained", "ends", "later", "keys", "fields", "field_offsets")
 _MOST_SHARED_LINES = 10_000
 _LINE = re.compile(rb".*")
+
+InputBytes = Callable[[Media], int]
 
 
 class Summary(BaseModel):
@@ -49,7 +56,7 @@ class Summary(BaseModel):
     longest: int = 0
     """Tokens in the longest sequence."""
     special_tokens: dict[int, str] = {}
-    """The tokenizer's added tokens that occur."""
+    """The tokenizer's added tokens that occur in the text."""
     vocabulary: int = 0
     digest: str = ""
     """Of the tokens themselves: files that differ only in how they were saved share it."""
@@ -61,6 +68,9 @@ class Summary(BaseModel):
     """0 where the row format has no fields."""
     named_classes: tuple[str, ...] = ()
     """As the data set itself lists them."""
+    media: Survey = Survey()
+    copied_bytes: int = 0
+    """Of the images and recordings that could not stay where they were."""
 
 
 def _as_bytes(fields: Fields) -> list[bytes]:
@@ -68,14 +78,19 @@ def _as_bytes(fields: Fields) -> list[bytes]:
     return [(value if isinstance(value, str) else json.dumps(value)).encode() for value in values]
 
 
+def _media_as_bytes(sequence: Tokens) -> bytes:
+    return "".join(f"{media.digest}{media.size}" for media in sequence.media).encode()
+
+
 def _keys_of(row: EncodedRow) -> bytes:
-    ids = [sequence.ids.tobytes() for example in row.examples for sequence in example.sequences]
+    ids = [each.ids.tobytes() + _media_as_bytes(each) for example in row.examples for each in example.sequences]
     whole = key_of(b"".join([*ids, *_as_bytes(row.examples[0].fields)]))
     return np.array([whole if row.prompt_key is None else row.prompt_key, whole], dtype=np.uint64).tobytes()
 
 
 class _Writer:
-    def __init__(self, files: dict[str, IO[bytes]], largest_added_token: int) -> None:
+    def __init__(self, files: dict[str, IO[bytes]], largest_added_token: int, input_bytes: InputBytes | None) -> None:
+        self.input_bytes = input_bytes
         self.files, self.summary, self.digest = files, Summary(reading=READING), hashlib.sha256()
         self.seen = np.zeros(largest_added_token + 2, dtype=np.bool_)
         """Which tokens occur. The last entry stands for all that are higher."""
@@ -88,16 +103,17 @@ class _Writer:
             if place:
                 self.files["later"].write(np.int64(summary.examples).tobytes())
                 summary.later_examples += 1
-            if example.fields:
-                self._add_fields(example.fields)
+            if example.fields or self.input_bytes:
+                self._add_fields(example)
             for sequence in example.sequences:
                 self._add_sequence(sequence)
             summary.examples += 1
             summary.sequences_per_example = len(example.sequences)
 
-    def _add_fields(self, fields: Fields) -> None:
+    def _add_fields(self, example: Example) -> None:
         """Examples with the same fields share a line, so that classes can be counted without reading each example."""
-        line = json.dumps(fields).encode() + b"\n"
+        fields, media = example.fields, [each.media for each in example.sequences]
+        line = json.dumps({**fields, _MEDIA: media} if any(media) else fields).encode() + b"\n"
         offset = self.offsets.get(line)
         if offset is None:
             offset = self.summary.field_bytes
@@ -113,17 +129,23 @@ class _Writer:
         summary.tokens += len(sequence.ids)
         summary.targets += int(np.count_nonzero(sequence.loss_mask))
         summary.longest = max(summary.longest, len(sequence.ids))
-        self.seen[np.minimum(sequence.ids, len(self.seen) - 1)] = True
+        self.seen[np.minimum(sequence.without_media().ids, len(self.seen) - 1)] = True
         for name, array in (("ids", sequence.ids), ("trained", sequence.loss_mask), ("ends", np.int64(summary.tokens))):
             content = array.tobytes()
             self.files[name].write(content)
             self.digest.update(content)
+        if sequence.media and self.input_bytes:
+            self.digest.update(_media_as_bytes(sequence))
+            summary.media += Survey.of(len(sequence.ids), sequence.media, self.input_bytes)
 
 
-def write_tokens(folder: Path, rows: Iterable[EncodedRow], added_tokens: dict[int, str]) -> Summary:
+def write_tokens(
+    folder: Path, rows: Iterable[EncodedRow], added_tokens: dict[int, str], input_bytes: InputBytes | None = None
+) -> Summary:
+    """`input_bytes` is given where any row may have media."""
     with ExitStack() as stack:
         files: dict[str, IO[bytes]] = {name: stack.enter_context((folder / name).open("wb")) for name in _FILES}
-        writer = _Writer(files, max(added_tokens, default=0))
+        writer = _Writer(files, max(added_tokens, default=0), input_bytes)
         for row in rows:
             writer.add_row(row)
     summary = writer.summary
@@ -152,7 +174,9 @@ def _open(folder: Path) -> tuple[Summary, dict[str, NDArray[np.uint8]]]:
         "fields": summary.field_bytes,
         "field_offsets": 8 * summary.examples if summary.field_bytes else 0,
     }
-    if {name: len(content) for name, content in files.items()} != sizes:
+    if {name: len(content) for name, content in files.items()} != sizes or (
+        summary.copied_bytes and (folder / COPIES).stat().st_size != summary.copied_bytes
+    ):
         raise ValueError(f"the token cache {folder} has lost files")
     return summary, files
 
@@ -183,7 +207,27 @@ class TokenCache:
         width = self.summary.sequences_per_example
         spans = (slice(self._bounds[at], self._bounds[at + 1]) for at in range(index * width, (index + 1) * width))
         sequences = tuple(Tokens(np.array(self._ids[span]), np.array(self._loss_mask[span])) for span in spans)
-        return Example(sequences, self._fields_at(self._field_offsets[index]) if self.summary.field_bytes else {})
+        fields = dict(self._fields_at(self._field_offsets[index])) if self.summary.field_bytes else {}
+        if stored := fields.pop(_MEDIA, None):
+            pairs = zip(sequences, stored, strict=True)
+            sequences = tuple(each._replace(media=tuple(map(self._media, own))) for each, own in pairs)
+        return Example(sequences, fields)
+
+    def _media(self, stored: list[Any]) -> Media:
+        media = Media.from_json(stored)
+        assert media.place
+        return media._replace(place=media.place._replace(file=str(self.folder / media.place.file)))
+
+    def changed_files(self) -> str:
+        """A digest of how the files of its images and recordings differ from when it was made. Empty if none does."""
+        changes, is_changed = hashlib.sha256(), False
+        with (self.folder / "fields").open("rb") as lines:
+            stored = (each for line in lines for own in json.loads(line).get(_MEDIA, ()) for each in own)
+            for place in (Media.from_json(each).place for each in stored):
+                if place and not place.part and (stamp := stamp_of(place.file)) != place.stamp:
+                    changes.update(repr((place.file, stamp)).encode())
+                    is_changed = True
+        return changes.hexdigest() if is_changed else ""
 
     def _fields_at(self, offset: int) -> Fields:
         line = _LINE.match(self._files["fields"].data, offset)

@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from launcher.data.media.items import Attachment
+
 
 @dataclass(frozen=True)
 class Call:
@@ -34,6 +36,8 @@ class Message:
     trained: bool = False
     extras: dict[str, Any] = field(default_factory=dict)
     """Other fields, such as `name`, for the template to use."""
+    media: tuple[Attachment, ...] = ()
+    """Its images and recordings. The content has a `MARKER` at the place of each."""
 
     def without_reasoning(self) -> "Message":
         return replace(self, reasoning="", inline="")

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from launcher.data.media.items import NOUNS
 from launcher.data.schema import DataFacts
 from launcher.units import counted
 
@@ -27,6 +28,11 @@ def _in_tokens(old_folder: Path, new_folder: Path) -> list[str]:
         told.append(f"{old.summary.targets:,} tokens were trained, and now {new.summary.targets:,} are")
     for index in range(min(len(old), len(new))):
         pairs = list(zip(old[index].sequences, new[index].sequences, strict=False))
+        files = (pair for a, b in pairs for pair in zip(a.media, b.media, strict=False))
+        if other := next((now for before, now in files if now.digest != before.digest), None):
+            file = other.place.file if other.place and not other.place.part else "which its row holds"
+            told.append(f"example {index + 1:,} is the first with another {NOUNS[other.kind]}, {file}")
+            break
         if any(a.ids.tobytes() != b.ids.tobytes() for a, b in pairs):
             told.append(f"example {index + 1:,} is the first with other tokens")
             break

@@ -1,8 +1,11 @@
 """From what rows say to tokens and their loss mask."""
 
-from collections.abc import Callable, Iterable, Iterator
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -10,10 +13,12 @@ from launcher.data import too_long
 from launcher.data.chat.dialect import ANSWER
 from launcher.data.chat.layout import RenderedDialogue, Templated, Untemplated
 from launcher.data.chat.special_tokens import SpecialTokens, in_strings, unmarked
+from launcher.data.chat.template import OTHER_TEMPLATE
 from launcher.data.chat.tokenise import Tokeniser, Turn
 from launcher.data.dialogue import Call, Continuation, Dialogue, Document, Message, Tokenised, Unanswered
 from launcher.data.examples import EncodedRow, Example, Fields, Tokens
 from launcher.data.held_out import key_of, prompt_key, text_key
+from launcher.data.media.items import Media
 from launcher.data.parsing.fields import is_empty
 from launcher.data.parsing.reading import Content
 from launcher.data.rows import Dropped, Row
@@ -26,7 +31,12 @@ from launcher.models.heads import head_of
 from launcher.models.tokenizer import ALPACA_INPUT, adds_bos
 from launcher.spec.schema import Spec
 
-_BATCH_CHARACTERS = 2**18
+if TYPE_CHECKING:
+    from launcher.data.media.inspecting import Inspector
+    from launcher.data.media.placing import Found
+    from launcher.data.media.processing import Processing
+
+_BATCH_CHARACTERS, _BATCH_ROWS_WITH_MEDIA = 2**18, 64
 
 ReadRow = Callable[[Row, Remarks], tuple[Fields, Content]]
 """From a row to its format's own fields, and what it says."""
@@ -46,10 +56,13 @@ class _Read:
     templated: bool = False
     """Whether a chat template laid the sides out."""
     prompt_key: int | None = None
+    media: Future[list[Found]] | None = None
+    """Of each side. Their files are checked while more rows are read."""
 
     def size(self) -> int:
         turns = [turn for side in self.sides for example in side.examples for turn in example]
         size = sum(len(turn.context) + len(turn.target) for turn in turns)
+        size += _BATCH_CHARACTERS // _BATCH_ROWS_WITH_MEDIA if self.media else 0
         return size + (len(self.document.text) if self.document else 0) + (len(self.given.ids) if self.given else 0)
 
 
@@ -79,6 +92,22 @@ class Encoder:
         self.scored: ScoredToken | None = None
         if not head_of(spec).predicts_tokens:
             self.scored = ScoredToken(tokenizer, self.tokeniser, self.added_tokens, spec)
+        self.processing: Processing | None = None
+        self.inspector: Inspector | None = None
+        """Whoever encodes rows with media sets it."""
+        if spec.model.media:
+            self._start_processing(spec)
+
+    def _start_processing(self, spec: Spec) -> None:
+        from launcher.data.media.placing import Placer
+        from launcher.data.media.processing import Processing
+
+        if not self.templated:
+            raise Refusal(
+                f"{spec.model.name} has no chat template to say where an image or a recording goes.", OTHER_TEMPLATE
+            )
+        self.processing = Processing(spec)
+        self.placer = Placer(self.processing)
 
     @property
     def context_separator(self) -> str:
@@ -97,6 +126,14 @@ class Encoder:
     def prompt_of(self, prompt: Unanswered) -> list[int]:
         """The same for messages."""
         return self._with_one_bos(self.tokeniser.text(self._asking(prompt, Remarks())), self.templated)
+
+    def prompt_with(self, prompt: Unanswered, media: Sequence[Media]) -> Tokens:
+        """The same for messages that have these images and recordings."""
+        assert self.processing
+        found = [(each, self.processing.span(each.kind, each.size)) for each in media]
+        laid = RenderedDialogue([[Turn(self._asking(prompt, Remarks()), "", "")]])
+        (turns,) = self.tokeniser.turns(self.placer.with_surroundings(laid, found, "a prompt").examples)
+        return self.placer.with_spans(self._sequence_of(turns, templated=True), found).tokens
 
     def scored_dialogue(self, messages: list[Message]) -> Tokens:
         """For a score head: a finished dialogue, which may end on a blank answer."""
@@ -119,7 +156,9 @@ class Encoder:
         if ids[:2] == [self.bos, self.bos]:
             return ids[1:]
         # A template that leaves BOS out does so on purpose: chat inference tokenises its text with no additions.
-        needed = self.adds_bos and not templated and ids[:1] != [self.bos]
+        # A processor does add it.
+        is_added = bool(self.processing and self.processing.adds_bos) if templated else self.adds_bos
+        needed = is_added and ids[:1] != [self.bos]
         return [self.bos, *ids] if needed and self.bos is not None else ids
 
     def encode(self, rows: Iterable[Row], read_row: ReadRow) -> Iterator[EncodedRow]:
@@ -162,6 +201,10 @@ class Encoder:
                     raise Refusal(f"{row.where}: {refusal.problem}", *refusal.details) from None
         if len(read.sides) == 2 and any(len(side.examples) > 1 for side in read.sides):
             raise Dropped("a response of several turns, which the template cannot write as one sequence")
+        if self.inspector:
+            dialogues = [each for each in contents if isinstance(each, Dialogue | Unanswered)]
+            attached = [[each for message in side.messages for each in message.media] for side in dialogues]
+            read.media = self.inspector.start(attached, row) if any(attached) else None
         return read
 
     def _continued(self, text: Continuation, remarks: Remarks) -> RenderedDialogue:
@@ -173,8 +216,12 @@ class Encoder:
         if not (names := self.special.found_in(text)):
             return text
         as_text = wrapped if self.data.special_tokens == "auto" else self.data.special_tokens == "text"
-        (remarks.as_text if as_text else remarks.as_tokens).update(names)
-        return self.special.marked(text) if as_text else text
+        # As tokens, these would wait for an image that never comes.
+        of_media = self.processing.token_names.intersection(names) if self.processing else set()
+        marked = set(names) if as_text else of_media
+        remarks.as_text |= marked
+        remarks.as_tokens |= set(names) - marked
+        return self.special.marked(text, only=marked) if marked else text
 
     def _with_marks(self, dialogue: Dialogue, remarks: Remarks) -> Dialogue:
         def marked(value: Any, wrapped: bool) -> Any:
@@ -213,6 +260,8 @@ class Encoder:
         return len(self.tokeniser.text(prompt)) > self.data.max_length
 
     def _encode_batch(self, batch: list[_Read]) -> Iterator[EncodedRow]:
+        for read in (each for each in batch if each.media):
+            self._await_media(read)
         documents = iter(self.tokeniser.texts([read.document.text for read in batch if read.document]))
         turns = self.tokeniser.turns([example for read in batch for side in read.sides for example in side.examples])
         for read in batch:
@@ -223,6 +272,9 @@ class Encoder:
                 yield from (EncodedRow([window]) for window in windows)
                 continue
             sides = [[self._sequence_of(next(turns), read.templated) for _ in side.examples] for side in read.sides]
+            if read.media:
+                pairs = zip(sides, read.media.result(), strict=True)
+                sides = [[self.placer.with_spans(each, found) for each in side] for side, found in pairs]
             if read.document:
                 ids = self._with_one_bos(next(documents), templated=False)
                 sides = [[Uncut(Tokens(np.array(ids, np.int32), np.ones(len(ids), np.bool_)), [0], [len(ids)])]]
@@ -238,12 +290,22 @@ class Encoder:
             ]
             yield EncodedRow(examples, read.prompt_key)
 
+    def _await_media(self, read: _Read) -> None:
+        assert read.media
+        pairs = list(zip(read.sides, read.media.result(), strict=True))
+        read.sides = [self.placer.with_surroundings(side, found, read.where) for side, found in pairs]
+        self.tally.has_images |= any(media.kind == "image" for media, _ in pairs[0][1])
+        # One question about two pictures is two prompts.
+        read.prompt_key = key_of(repr((read.prompt_key, [media.digest for media, _ in pairs[0][1]])).encode())
+
     def _for_the_head(self, sequence: Tokens, read: _Read) -> Tokens:
         if self.scored is None:
             return sequence
         ids = sequence.ids.tolist()
         if read.templated:
-            return self.scored.of_templated(ids)
+            is_answered = bool(read.sides[0].examples[0][-1].target)
+            scored = self.scored.of_templated(ids) if is_answered else self.scored.of_tokens(ids)
+            return scored._replace(media=sequence.media)
         if read.document:
             return self.scored.of_document(ids)
         return self.scored.of_tokens(ids) if read.given else self.scored.of_response(ids)
@@ -313,7 +375,10 @@ class Encoder:
 
     def _shorter(self, example: tuple[Uncut, ...], read: _Read) -> Sequences | None:
         limit, choice = self.data.max_length, self.data.too_long
-        if choice == "shorten":
+        media = [each for sequence in example for each in sequence.tokens.media]
+        if self.scored and any(each.end >= limit for each in media):  # it would be scored without its image
+            return None
+        if choice == "shorten" and not media:
             return too_long.shortened(example, limit)
         # A score or a plain text has no answer whose end a cut would take.
         is_plain_text = read.given is not None and read.given.loss_mask[1:].all()

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from launcher.data.media.items import Media
 from launcher.data.parsing.tokenised import IGNORED
 
 Fields = Mapping[str, Any]
@@ -21,9 +22,22 @@ class Tokens(NamedTuple):
     """True for each token that the model learns to predict. Under a score head, for the one that is scored."""
     shared: int = 0
     """Its first tokens that are those of the sequence before it, as a prompt is. A pack holds them only once."""
+    media: tuple[Media, ...] = ()
+    """Its images and recordings, each with the place of its tokens."""
 
     def labels(self) -> NDArray[np.int64]:
         return np.where(self.loss_mask, self.ids, IGNORED).astype(np.int64)
+
+    def without_media(self) -> "Tokens":
+        return Tokens(self.ids[self.is_text], self.loss_mask[self.is_text]) if self.media else self
+
+    @property
+    def is_text(self) -> NDArray[np.bool_]:
+        """False for the tokens of its images and recordings, which can be no targets."""
+        mask = np.ones(len(self.ids), np.bool_)
+        for each in self.media:
+            mask[each.start : each.end] = False
+        return mask
 
     @property
     def response_start(self) -> int:

@@ -6,14 +6,18 @@ from typing import Any, NamedTuple
 
 from launcher.data import held_out, too_long
 from launcher.data.corpus import Caches, Corpus
+from launcher.data.media.items import NOUNS, in_order
+from launcher.data.media.survey import Survey
 from launcher.data.notices import TOO_LONG
+from launcher.data.parsing.media import NeedsTower
 from launcher.data.prepare import Progress, prepare
 from launcher.data.schema import DataFacts
 from launcher.data.step_sources import step_source_of
 from launcher.data.step_sources.base import Selection
 from launcher.errors import Refusal
+from launcher.models.tokenizer import load_tokenizer
 from launcher.spec.schema import Spec
-from launcher.units import counted
+from launcher.units import counted, size
 
 _FEW_ROWS, _MOST_LOST = 10, 0.25
 
@@ -26,7 +30,12 @@ class PreparedData(NamedTuple):
 
 
 def prepare_data(spec: Spec, tokenizer: Any, progress: Progress | None = None) -> PreparedData:
-    return describe(prepare(spec, tokenizer, progress), spec)
+    """The first image or recording starts it again, with the model's processor. The facts then name that medium."""
+    try:
+        return describe(prepare(spec, tokenizer, progress), spec)
+    except NeedsTower as found:
+        spec = spec.replace({"model.media": in_order({*spec.model.media, found.kind})})
+        return prepare_data(spec, load_tokenizer(spec.model), progress)
 
 
 def describe(caches: Caches, spec: Spec) -> PreparedData:
@@ -44,6 +53,9 @@ def describe(caches: Caches, spec: Spec) -> PreparedData:
         told = [f"{counted(summary.rows, 'row')} of {summary.layout}"]
         told += [f"{count:,} dropped ({reason})" for reason, count in summary.dropped.items()]
         told += [f"{summary.truncated:,} cut at {spec.data.max_length:,} tokens"] if summary.truncated else []
+        told += [counted(count, NOUNS[kind]) for kind, count in summary.media.counts.items()]
+        told += [f"each of at most {summary.media.most_tokens:,} tokens"] if summary.media.counts else []
+        told += [f"{size(summary.copied_bytes)} of them copied into the cache"] if summary.copied_bytes else []
         notes.append(", ".join(told))
     sizes = corpus.train.sizes()
     target_share = sum(each.targets for each in corpus.summaries) / sum(each.tokens for each in corpus.summaries)
@@ -63,6 +75,8 @@ def describe(caches: Caches, spec: Spec) -> PreparedData:
         classes=corpus.classes,
         class_counts=corpus.row_format.class_counts(corpus),
         has_dialogues=corpus.has_dialogues,
+        media=spec.model.media,
+        media_survey=sum((summary.media for summary in corpus.summaries), Survey()),
         notes=tuple(notes),
         notices=tuple(dict.fromkeys([*_notices(corpus), *_split_notices(corpus, spec), *corpus.row_format.notices()])),
     )

@@ -92,7 +92,8 @@ def _length_to_keep(tally: Tally, data: Data) -> str:
     most = f", and {length} keeps {_MOST:.0%}" if data.max_length < length < longest else ""
     if tally.lengths_are_least:
         return f"It takes data.max_length={longest} or more to keep every row whole."
-    return f"data.max_length={longest} keeps every row whole{most}."
+    smaller = " data.max_image_tokens makes images shorter." if tally.has_images else ""
+    return f"data.max_length={longest} keeps every row whole{most}.{smaller}"
 
 
 def nothing_to_train(tally: Tally, source: Source, columns: Columns, data: Data) -> Refusal:

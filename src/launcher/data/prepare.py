@@ -2,19 +2,22 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
+from functools import cache, partial
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from launcher.data.cache import CACHE_FORMAT, READING, is_whole, write_tokens
+from launcher.data.cache import CACHE_FORMAT, READING, Summary, TokenCache, is_whole, write_tokens
 from launcher.data.corpus import Caches
 from launcher.data.encode import Encoder
-from launcher.data.examples import Fields
+from launcher.data.examples import EncodedRow, Fields
 from launcher.data.formats import row_format_of
+from launcher.data.media.files import COPIES
 from launcher.data.notices import nothing_to_train, notices
 from launcher.data.parsing.fields import only, without
+from launcher.data.parsing.media import RowMedia
 from launcher.data.parsing.reading import Content
 from launcher.data.readers.sources import open_source
 from launcher.data.rows import OpenedSource, Row
@@ -24,7 +27,7 @@ from launcher.files import building_folder, locked
 from launcher.models.classifiers import appended_tokens
 from launcher.models.heads import head_of
 from launcher.models.tokenizer import stop_tokens
-from launcher.spec.schema import Source, Spec
+from launcher.spec.schema import Model, Source, Spec
 
 _KEYS_THAT_CHANGE_TOKENS = {
     *("max_length", "too_long", "train_on", "special_tokens", "windows"),
@@ -58,14 +61,36 @@ def _cache_key(spec: Spec, source: Source, opened: OpenedSource, tokenizer: Any,
         "template": [tokenizer.chat_template, spec.model.template_args, stop_tokens(spec.model, tokenizer)],
         "scored token": None if head.predicts_tokens else [tokenizer.pad_token_id, appended_tokens(tokenizer)],
     }
+    return _digest(key | {"media": _media_key(spec, source)} if spec.model.media else key)
+
+
+def _digest(key: Any) -> str:
     return hashlib.sha256(json.dumps(key).encode()).hexdigest()[:24]
+
+
+def _media_key(spec: Spec, source: Source) -> list[Any]:
+    """The source's place counts here, since a copy of its rows may have other files beside it."""
+    from launcher.models.processor import processor_files, processor_folder
+
+    settings = [each.hex() for each in processor_files(processor_folder(spec.model))]
+    return [spec.model.media, spec.data.max_image_tokens, spec.data.max_image_pixels, settings, source.path]
+
+
+def _media_that_it_takes(model: Model) -> Sequence[str]:
+    from launcher.models.config import find_config
+    from launcher.models.towers import media_of
+
+    return media_of(find_config(model.name or "", model.revision, model.trust_remote_code)[0])
 
 
 def _cache(spec: Spec, source: Source, tokenizer: Any, limit: int | None, progress: Progress | None) -> Path:
     opened = open_source(source)
     folder = Path(spec.hardware.cache_dir, "tokens", _cache_key(spec, source, opened, tokenizer, limit))
-    if is_whole(folder):
-        return folder
+    while is_whole(folder):
+        # Another run may be using that cache, so changed images get a new one.
+        if not (changes := spec.model.media and TokenCache(folder).changed_files()):
+            return folder
+        folder = folder.with_name(_digest([folder.name, changes]))
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with locked(folder.with_suffix(".lock"), wait=True):
@@ -88,6 +113,22 @@ def _reported(rows: Iterator[Row], source: Source, progress: Progress | None) ->
             yield row
 
 
+def _write_with_media(folder: Path, encoded: Iterator[EncodedRow], encoder: Encoder, source: Source) -> Summary:
+    from launcher.data.media.inspecting import Inspector
+    from launcher.data.media.samples import prove_tokens
+
+    processing = encoder.processing
+    assert processing
+    prove_tokens(encoder)
+    encoder.inspector = Inspector(processing, source, folder / COPIES)
+    with closing(encoder.inspector):
+        summary = write_tokens(
+            folder, encoded, encoder.added_tokens, lambda media: processing.span(media.kind, media.size).input_bytes
+        )
+    summary.copied_bytes = encoder.inspector.finder.copied_bytes
+    return summary
+
+
 def _fill(folder: Path, rows: Iterator[Row], source: Source, opened: OpenedSource, spec: Spec, tokenizer: Any) -> None:
     """A row becomes its format's fields and its text; the text becomes tokens; both go into the cache."""
     first = next(rows, None)
@@ -100,11 +141,17 @@ def _fill(folder: Path, rows: Iterator[Row], source: Source, opened: OpenedSourc
         return without(row, row_format.own_columns(row, source))
 
     reader = row_format.reader(text_of(first), source, encoder.context_separator)
+    is_scored = not head_of(spec).predicts_tokens
+    reader.media = RowMedia(source, spec.model.media, cache(partial(_media_that_it_takes, spec.model)), is_scored)
 
     def read(row: Row, remarks: Remarks) -> tuple[Fields, Content]:
         return row_format.read_fields(row, source, opened), reader.read(text_of(row), remarks)
 
-    summary = write_tokens(folder, encoder.encode(chain([first], rows), read), encoder.added_tokens)
+    encoded = encoder.encode(chain([first], rows), read)
+    if encoder.processing:
+        summary = _write_with_media(folder, encoded, encoder, source)
+    else:
+        summary = write_tokens(folder, encoded, encoder.added_tokens)
     if not summary.examples:
         raise nothing_to_train(tally, source, reader.columns, spec.data)
     summary.layout, summary.vocabulary = str(reader.columns), encoder.vocabulary

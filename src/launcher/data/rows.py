@@ -23,6 +23,8 @@ class Row:
     unit: str = "line"
     typed: bool = False
     """Whether it is from an Arrow table, which gives each object the fields of all the others, as null."""
+    in_table: tuple[str, int] | None = None
+    """The file and the index by which it can be read again alone, if it can."""
 
     @property
     def where(self) -> str:

@@ -2,6 +2,8 @@
 
 from pydantic import BaseModel
 
+from launcher.data.media.survey import Survey
+from launcher.spec.schema import Medium
 from launcher.units import counted, listed
 
 
@@ -19,6 +21,9 @@ class DataFacts(BaseModel, frozen=True):
     steps: int
     vocabulary: int = 0
     has_dialogues: bool = False
+    media: tuple[Medium, ...] = ()
+    """Those of `model.media`, and any others that the rows have."""
+    media_survey: Survey = Survey()
     classes: tuple[str, ...] = ()
     """In the order of the head's outputs."""
     class_counts: tuple[int, ...] = ()

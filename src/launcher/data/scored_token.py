@@ -4,6 +4,7 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from launcher.data.chat.tokenise import Tokeniser
 from launcher.data.examples import Tokens
@@ -40,5 +41,8 @@ class ScoredToken:
 
     def of_tokens(self, ids: Sequence[int]) -> Tokens:
         kept = np.array(ids[: self.limit], dtype=np.int32)
-        scored = max(np.flatnonzero(kept != self.pad), default=0)
-        return Tokens(kept, np.arange(len(kept)) == scored)
+        return Tokens(kept, self.last_token(kept))
+
+    def last_token(self, ids: NDArray[np.int32]) -> NDArray[np.bool_]:
+        mask: NDArray[np.bool_] = np.arange(len(ids)) == max(np.flatnonzero(ids != self.pad), default=0)
+        return mask

@@ -64,6 +64,7 @@ class Tally:
     """Rows by the tokens in their longest example, before any cut."""
     lengths_are_least: bool = False
     """Turns far past the limit are not laid out, and where each is an example, one of them may be the longest."""
+    has_images: bool = False
     truncated: int = 0
     responses: int = 0
     responses_cut: int = 0

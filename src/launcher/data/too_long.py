@@ -23,7 +23,10 @@ class Uncut(NamedTuple):
 
 
 def _first(sequence: Uncut, count: int) -> Tokens:
-    return Tokens(sequence.tokens.ids[:count], sequence.tokens.loss_mask[:count])
+    """An image stays or goes whole."""
+    ids, loss_mask, _, media = sequence.tokens
+    count = next((each.start for each in media if each.start < count < each.end), count)
+    return Tokens(ids[:count], loss_mask[:count], media=tuple(each for each in media if each.end <= count))
 
 
 def cut(example: tuple[Uncut, ...], limit: int) -> Sequences:

@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from launcher.errors import Refusal
-from launcher.importer import axolotl_grpo, trainer
+from launcher.importer import axolotl_grpo, media, trainer
 from launcher.importer.axolotl_data import carry_data, carry_tokens
 from launcher.importer.translation import FOLDERS, FROM_MODEL, KERNELS, REPORTING, Translation
 
@@ -27,9 +27,7 @@ HARMLESS: dict[str, Any] = axolotl_grpo.HARMLESS | {
     "bnb_config_kwargs": ({"bnb_4bit_use_double_quant": True},),
     "accelerator_config": ({"gradient_accumulation_kwargs": {"sync_each_batch": True}},),
 }
-_NO_MEDIA = "Only text is trained, and rows with images or audio are dropped"
-ADVICE = trainer.ADVICE | dict.fromkeys(("processor_type", "skip_prepare_dataset", "image_size"), _NO_MEDIA)
-ADVICE |= axolotl_grpo.ADVICE
+ADVICE = trainer.ADVICE | axolotl_grpo.ADVICE
 _KERNEL_PLUGINS = re.compile(r"\.(liger|cut_cross_entropy|kernels|expert_parallel|swanlab)\.")
 _OBJECTIVES = ("dpo", "orpo", "kto", "grpo")
 _QUOTED = {"true": True, "false": False}
@@ -165,6 +163,9 @@ def translate(found: Translation) -> None:
     changes = found.take("model_config", {}, dict) | found.take("overrides_of_model_config", {}, dict)
     found.set("model.router_loss", changes.pop("output_router_logits", None) or None)
     found.set("model.config", changes or None)
+    if media.axolotl_has_media(found):
+        found.has_media = True
+        media.carry_axolotls(found)
     for step in (_objective, _weights, carry_tokens, carry_data, _schedule, _batch):
         step(found)
     trackers = {"wandb": found.take("use_wandb", found.left.get("wandb_project"))}

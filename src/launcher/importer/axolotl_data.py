@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from launcher.importer import layouts, trainer
+from launcher.importer import layouts, media, trainer
 from launcher.importer.translation import FROM_MODEL, KERNELS, Translation
 
 TEMPLATES = {
@@ -46,6 +46,7 @@ _TYPES: dict[tuple[str, str], tuple[dict[str, str], dict[str, str], list[str]]] 
 _GUESSED = {"text_column": "text_field", "field_instruction": "prompt_field", "field_output": "response_field"}
 _GUESSED |= {"field_prompt": "prompt_field", "field": "text_field"} | _MESSAGES | _PAIR
 _AS_WE_DO = (("roles_to_train", ["assistant"]), ("train_on_eos", "turn"), ("train_on_eot", "turn"))
+_MEDIA = ("images", "image", "audio")
 _NO_EFFECT = ("ds_type", "template_thinking_key")  # the template's own key is found by trying
 
 
@@ -85,7 +86,7 @@ def _source(found: Translation, given: Any) -> tuple[dict[str, Any], str]:
             f"{name}:{role}" for role, some in entry.pop("roles").items() for name in some if name != role
         ]
     if besides or "chosen_field" in defaults:
-        source["only_fields"] = [*besides, *(source[name] for name in defaults)]
+        source["only_fields"] = [*besides, *(source[name] for name in defaults), *(_MEDIA if found.has_media else ())]
     for name, value in entry.items():
         if name not in _NO_EFFECT and (name, value) not in _AS_WE_DO:
             found.lack(f"datasets.{name}", value)
@@ -101,6 +102,8 @@ def _layout(found: Translation, kinds: set[str]) -> None:
             found.lack("datasets.type", sorted(others), "A run has one layout, and the recipe uses Alpaca's for all")
     elif jinja and name in (None, "jinja"):
         found.set("model.chat_template", jinja if "{" in jinja else str(found.beside(jinja) or jinja))
+    elif found.has_media:
+        found.notes.append(media.OWN_TEMPLATE)
     elif name in TEMPLATES:
         found.set("model.chat_template", TEMPLATES[name].template())
         found.notes.append(layouts.NOTE.format(name))

@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from launcher.errors import Refusal
-from launcher.importer import trainer
+from launcher.importer import media, trainer
 from launcher.importer.llama_factory_data import carry_data, names_in
 from launcher.importer.translation import FOLDERS, KERNELS, PRECISION, Translation
 
@@ -13,7 +13,7 @@ DERIVED = trainer.DERIVED | {
     r"flash_attn|\w+_fusion|overlap_\w+|use_distributed_optimizer|moe_(grouped_gemm|token_dispatcher_type)"
     r"|recompute_granularity|sequence_parallel": KERNELS,
     r"mixed_precision": PRECISION,
-    r"(image|video)_(max|min)_pixels|video_(fps|maxlen)": "They are for rows with images, which are flagged",
+    r"(image|video)_(max|min)_pixels|video_(fps|maxlen)|media_dir": "They are for kinds of row that the data lacks",
     r"do_(train|eval)|export_hf_on_finish": FOLDERS,
 }
 HARMLESS: dict[str, Any] = {
@@ -123,6 +123,8 @@ def translate(found: Translation) -> None:
         found.set("model.router_loss", True)
         found.set("model.config", {"router_aux_loss_coef": weight})
     carry_data(found, is_text=stage == "pt")
+    if found.has_media:
+        media.carry_llama_factorys(found)
     if saved := found.take("tokenized_path", kind=str):
         if found.beside(saved):
             found.lack("tokenized_path", saved, "It would train on those tokens. Give the folder as data.path")

@@ -7,7 +7,7 @@ from typing import Any
 
 from launcher.decoding import open_text
 from launcher.errors import Refusal, first_line
-from launcher.importer import layouts, trainer
+from launcher.importer import layouts, media, trainer
 from launcher.importer.translation import Translation
 
 TEMPLATES = {
@@ -17,7 +17,7 @@ TEMPLATES = {
     **{"qwen": layouts.QWEN_2, "llama3": layouts.LLAMA_3, "phi": layouts.PHI_3, "deepseek3": layouts.DEEPSEEK_3},
 }
 _KEYS = {part: f"{part}_field" for part in ("prompt", "response", "messages", "chosen", "rejected")}
-_KEYS |= {"query": "context_field", "kto_tag": "label_field"}
+_KEYS |= {"query": "context_field", "kto_tag": "label_field", "images": "image_field", "audios": "audio_field"}
 _ALPACA = {"prompt": "instruction", "query": "input", "response": "output"}
 _FOUND_BY_NAME = ("system", "history", "tools")
 _ROLES = {"user_tag": "user", "assistant_tag": "assistant", "system_tag": "system", "observation_tag": "tool"}
@@ -58,7 +58,9 @@ def _fields(found: Translation, name: str, entry: dict[str, Any], is_text: bool)
     for part, field in columns.items():
         if is_found and part in ("prompt", "query"):
             continue
-        if part in _KEYS:
+        if part == "videos":
+            found.lack(f"{name}.columns.videos", field, "Video cannot be trained, and such rows are refused")
+        elif part in _KEYS:
             source[_KEYS[part]] = field
         elif part not in _FOUND_BY_NAME or field != part or (part == "history" and not is_found):
             found.lack(f"{name}.columns.{part}", field)
@@ -72,6 +74,9 @@ def _source(found: Translation, name: str, catalogue: _Catalogue, is_text: bool)
         return {"path": name}
     source = {"path": entry.get("hf_hub_url") or str(catalogue.folder / entry["file_name"])}
     source |= {"config": entry.get("subset"), "split": entry.get("split")} | _fields(found, name, entry, is_text)
+    if source.get("image_field") or source.get("audio_field"):
+        found.has_media, folder = True, found.left.get("media_dir")
+        source["media_dir"] = str(found.beside(str(folder)) or folder if folder else catalogue.folder)
     tags = entry.get("tags") or {}
     source |= {"role_field": tags.get("role_tag"), "content_field": tags.get("content_tag")}
     source["roles"] = [f"{tags[tag]}:{role}" for tag, role in _ROLES.items() if tags.get(tag, role) != role]
@@ -83,6 +88,9 @@ def _source(found: Translation, name: str, catalogue: _Catalogue, is_text: bool)
 
 def _layout(found: Translation, is_text: bool) -> None:
     name = found.take("template", kind=str)
+    if found.has_media:
+        found.notes.append(media.OWN_TEMPLATE)
+        return found.set("data.train_after_end", (name in TEMPLATES and TEMPLATES[name].has_text_after_end) or None)
     if name not in TEMPLATES:
         if name or not is_text:
             found.lack("template", name, "The tokenizer's own is used. If it has none, set model.chat_template")
@@ -106,6 +114,8 @@ def carry_data(found: Translation, is_text: bool) -> None:
             found.lack("eval_dataset", evaluated[1:], "Only the first is used")
     else:
         trainer.carry_held_out(found, "val_size")
+    if found.has_media and found.take("media_dir"):
+        found.set("data.media_dir", None)
     found.set("data.max_length", found.take("cutoff_len", 2048, int))
     found.carry({"max_samples": "data.limit"}, int)
     _layout(found, is_text)

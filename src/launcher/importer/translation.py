@@ -44,6 +44,8 @@ class Translation:
         """From a reason to their keys."""
         self.unsupported: list[str] = []
         self.notes: list[str] = []
+        self.has_media = False
+        """Whether its rows have images or audio."""
         self.known: set[str] = set()
         """The keys that were looked for, whether or not the config has them."""
         self._taken: list[str] = []

@@ -1,6 +1,9 @@
-"""Linear layers for sampling on a CPU. On a few dozen rows, torch's default spends half its time repacking weights."""
+"""Linear layers on a CPU where no gradient is taken: a sampler's, and a frozen tower's.
 
-from collections.abc import Callable
+On a few dozen rows, torch's default spends half its time repacking weights. On AMD's cores it is slower at any size.
+"""
+
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor, nn
@@ -17,9 +20,8 @@ def _forward(plain: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     return plain(x.to_mkldnn()).to_dense()
 
 
-def use_onednn(model: nn.Module) -> None:
-    """For a model that takes no gradients."""
+def use_onednn(modules: Iterable[nn.Module]) -> None:
     if torch.backends.mkldnn.is_available():
-        for layer in model.modules():
+        for layer in modules:
             if type(layer) is nn.Linear and min(layer.in_features, layer.out_features) >= _NARROWEST:
                 wrap_forward(layer, _forward)

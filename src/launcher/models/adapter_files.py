@@ -18,9 +18,9 @@ from launcher.models.classifiers import HEAD_SETTINGS, SCORE
 from launcher.models.config import find_config
 from launcher.models.heads import head_of
 from launcher.models.loading.load import empty_model
-from launcher.models.towers import Renamer
+from launcher.models.towers import Renamer, media_of, tower_modules
 from launcher.models.vocabulary import embedding_names, has_tied_head, with_rows
-from launcher.spec.schema import Spec
+from launcher.spec.schema import Medium, Spec
 
 CHANGES_FILE = "config_changes.json"
 """Beside an adapter: what `model.config` or a score head changed in its base, as arguments of `from_pretrained`."""
@@ -59,7 +59,16 @@ class StartingAdapter:
 
     @cached_property
     def _base(self) -> Any:
-        return self._empty_base(whole=False)
+        return self._empty_base(whole=bool(self.model.media))
+
+    @cached_property
+    def _whole(self) -> Any:
+        return self._empty_base(whole=True)
+
+    @cached_property
+    def _own_base(self) -> Any:
+        """Of the class whose names its tensors have."""
+        return self._whole if self.is_for_whole_model else self._empty_base(whole=False)
 
     @cached_property
     def _embedding_names(self) -> tuple[str, str]:
@@ -67,7 +76,7 @@ class StartingAdapter:
 
     @cached_property
     def _rename(self) -> Renamer:
-        return Renamer(self._empty_base(whole=True), self._base)
+        return Renamer(self._own_base, self._base)
 
     def _in_use(self, names: Iterable[str]) -> list[str]:
         """Renamed, and without the output head's where a score head takes its place."""
@@ -78,10 +87,19 @@ class StartingAdapter:
     def tensors(self) -> dict[str, Tensor]:
         return {name: value for key, value in self._saved.items() for name in self._in_use([key])}
 
-    @property
+    @cached_property
     def is_for_whole_model(self) -> bool:
-        """Whether it names its layers as a multimodal model does, where training has the language model alone."""
-        return any(self._rename(key) != key for key in self._saved)
+        """Whether it names its layers as a multimodal model does, where its language model has a class of its own."""
+        rename = Renamer(self._whole, self._empty_base(whole=False))
+        return any(rename(key) != key for key in self._saved)
+
+    @cached_property
+    def towers(self) -> tuple[Medium, ...]:
+        """The media whose towers it adapts."""
+        modules, of_towers = dict(self._whole.named_modules()), tower_modules(self._whole)
+        adapted = {modules.get(key.partition(".lora_")[0]) for key in self._saved} & of_towers
+        takes = media_of(self._whole.config) if adapted else ()
+        return tuple(kind for kind in takes if adapted & set(self._whole.get_encoder(modality=kind).modules())) or takes
 
     @cached_property
     def whole_weights(self) -> dict[str, Tensor]:
@@ -134,8 +152,10 @@ class StartingAdapter:
         layers = [name for name in layers if not re.search(r"experts(\.base_layer)?$", name)]
         listed = config["target_modules"]
         is_narrowed = config.get("layers_to_transform") not in (None, []) or config.get("exclude_modules")
-        lists_its_layers = isinstance(listed, list) and not is_narrowed and not self.is_for_whole_model
+        lists_its_layers = isinstance(listed, list) and not is_narrowed and not (self._rename.moves or self.towers)
+        with_towers = {"model.train_towers": True, "model.media": self.model.media or self.towers}
         return {
+            **(with_towers if self.towers else {}),
             "lora.r": config["r"],
             "lora.alpha": float(config["lora_alpha"]),
             **({"lora.experts": True} if fused else {}),

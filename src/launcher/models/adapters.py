@@ -2,7 +2,7 @@
 
 import re
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -17,7 +17,7 @@ from launcher.models.classifiers import SCORE
 from launcher.models.experts import fused_experts, is_taken_over, weight_names
 from launcher.models.forward import replace_forward
 from launcher.models.quantize import is_linear, is_transposed
-from launcher.models.towers import language_modules, text_name
+from launcher.models.towers import language_modules, reached_modules, text_name
 from launcher.spec.schema import Lora
 
 TRAINED, REFERENCE = "default", "reference"
@@ -39,9 +39,9 @@ def refuse_unmatched(key: str, wanted: Sequence[str], names: Sequence[str]) -> N
             raise Refusal(f"{key} names {each!r}, and the model has no such layer.", f"It has: {', '.join(leaves)}.")
 
 
-def fully_trained(model: nn.Module, lora: Lora) -> list[str]:
+def fully_trained(model: nn.Module, lora: Lora, towers: Collection[str] = ()) -> list[str]:
     """Modules of `lora.also_train` and a score head, with any that share their weights."""
-    modules = {name: module for name, module in language_modules(model).items() if list(module.parameters())}
+    modules = {name: module for name, module in reached_modules(model, towers).items() if list(module.parameters())}
     refuse_unmatched("lora.also_train", lora.also_train, [name for name in modules if name])
     named = [name for name in modules if matches(name, lora.also_train) or name == SCORE]
     shared = {id(parameter) for name in named for parameter in modules[name].parameters(recurse=False)}
@@ -49,13 +49,14 @@ def fully_trained(model: nn.Module, lora: Lora) -> list[str]:
     return list(dict.fromkeys(named + tied))
 
 
-def peft_config(model: Any, lora: Lora, by_full_names: bool = False) -> Any:
+def peft_config(model: Any, lora: Lora, by_full_names: bool = False, towers: Collection[str] = ()) -> Any:
     """Settings that stock peft turns into the same layers.
 
     `by_full_names` makes peft refuse a class that names them otherwise. It would only warn, and run the bare base.
+    `towers` are the media whose towers are adapted too.
     """
-    whole = fully_trained(model, lora)
-    linear = {name: module for name, module in language_modules(model).items() if is_linear(module)}
+    whole = fully_trained(model, lora, towers)
+    linear = {name: module for name, module in reached_modules(model, towers).items() if is_linear(module)}
     wanted = [target for target in lora.targets if target != "all-linear"]
     # peft knows fused experts by the names that their layers had when each was a module.
     by_name = lora.experts == "by_name" and bool(fused_experts(model))
@@ -72,6 +73,12 @@ def peft_config(model: Any, lora: Lora, by_full_names: bool = False) -> Any:
     ]
     if not targets and not expert_weights and not of_experts:
         raise Refusal("lora.targets leaves no linear layer to adapt.", "Name some, or use method=full.")
+    of_text = language_modules(model).keys()
+    if towers and {*targets, *whole} <= of_text:
+        names = dict.fromkeys(name.rpartition(".")[2] for name in linear if name not in of_text)
+        raise Refusal(
+            "model.train_towers is set, and lora.targets names no layer of a tower.", f"They have: {', '.join(names)}."
+        )
     leaves = sorted({name.rpartition(".")[2] for name in targets})
     exact = sum(matches(name, leaves) for name, _ in model.named_modules()) == len(targets)
     if lora.experts not in ("stock", "by_name") and fused_experts(model):
@@ -97,11 +104,13 @@ def _expert_weights(model: nn.Module, lora: Lora) -> list[str]:
     return sorted({".".join(name.split(".")[-2:]) for name in names})
 
 
-def add_adapters(model: nn.Module, lora: Lora, with_reference: bool = False) -> None:
+def add_adapters(model: nn.Module, lora: Lora, with_reference: bool = False, towers: Collection[str] = ()) -> None:
     """Freeze the model and add the trained adapter, and a frozen one to hold the starting point if asked."""
-    whole = [parameter for name in fully_trained(model, lora) for parameter in model.get_submodule(name).parameters()]
+    whole = [
+        parameter for name in fully_trained(model, lora, towers) for parameter in model.get_submodule(name).parameters()
+    ]
     ours = set(filter(is_taken_over, fused_experts(model).values()))
-    configs = {name: peft_config(model, lora) for name in [TRAINED, REFERENCE][: 1 + with_reference]}
+    configs = {name: peft_config(model, lora, towers=towers) for name in [TRAINED, REFERENCE][: 1 + with_reference]}
     with warnings.catch_warnings(action="ignore"):
         for name, config in configs.items():
             try:

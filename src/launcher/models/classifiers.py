@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoModelForSequenceClassification
+from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING, AutoModelForSequenceClassification
+from transformers.modeling_layers import GenericForSequenceClassification
 
 from launcher.errors import Refusal, first_line
 
@@ -47,13 +48,27 @@ def head_settings(classes: Sequence[str], pad: int) -> dict[str, Any]:
     return dict(zip(HEAD_SETTINGS, (numbered, {name: index for index, name in numbered.items()}, pad), strict=True))
 
 
+def generic_bases(model: Any) -> tuple[type, type] | None:
+    """Most multimodal models have no classifier of their own in transformers. These two of its classes make one."""
+    config = model.config
+    if config.get_text_config() is config or type(config) in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
+        return None
+    family = next(kind for kind in type(model).__mro__ if kind.__name__.endswith("PreTrainedModel"))
+    return GenericForSequenceClassification, family
+
+
 def as_classifier(model: Any, settings: dict[str, Any], trust_remote_code: bool) -> Any:
     """transformers' own class around the same decoder, and a head that is still to be filled."""
     config = copy.deepcopy(model.config)
     config.update(settings)
     try:
         with torch.device("meta"):
-            stock = AutoModelForSequenceClassification.from_config(config, trust_remote_code=trust_remote_code)
+            if bases := generic_bases(model):
+                stock = type(bases[1].__name__.replace("PreTrainedModel", "ForSequenceClassification"), bases, {})(
+                    config
+                )
+            else:
+                stock = AutoModelForSequenceClassification.from_config(config, trust_remote_code=trust_remote_code)
     except ValueError as error:
         raise Refusal(f"transformers has no classifier for {config.model_type}: {first_line(error)[:100]}") from None
     head = getattr(stock, SCORE, None)

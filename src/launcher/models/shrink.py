@@ -100,11 +100,17 @@ def _shrink_part(config: Any) -> None:
         }
 
 
-def shrink(config: Any, trust_remote_code: bool, vocabulary: int | None, window: int) -> Any:
+def shrink(
+    config: Any, trust_remote_code: bool, vocabulary: int | None, window: int, narrow_towers: bool = True
+) -> Any:
     """The small config. With `vocabulary`, that shrinks too; attention windows are cut to `window` tokens."""
     small = copy.deepcopy(config)
     for part in parts(small):
-        _shrink_part(part)
+        if narrow_towers or part is small.get_text_config():
+            _shrink_part(part)
+        else:
+            _shrink_layers(part)
+            _cap(part, "depth", 1)
         for name in _WINDOWS if part is small.get_text_config() else ():
             _cap(part, name, window)
         if vocabulary:

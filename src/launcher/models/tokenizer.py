@@ -84,6 +84,11 @@ def load_tokenizer(model: Model, saved: Path | None = None) -> Any:
         raise Refusal(f"{folder} has no tokenizer.json, which is needed to tell which tokens belong to a response.")
     if not tokenizer.chat_template and (processors := folder / "chat_template.json").is_file():
         tokenizer.chat_template = hub.read_entry(processors, "chat_template")
+    if model.media and not saved:  # inference goes through the processor, whose template may be another
+        from launcher.models.processor import processor_folder, stock_processor
+
+        processor = stock_processor(processor_folder(model), model.trust_remote_code)
+        tokenizer.chat_template = processor.chat_template or tokenizer.chat_template
     if model.add_tokens:
         tokenizer.add_tokens(list(model.add_tokens), special_tokens=True)
     if model.add_words:

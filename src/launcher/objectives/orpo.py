@@ -39,7 +39,7 @@ class Orpo(Objective):
 
     def before_passes(self, examples: Iterable[Example], measure: Measure) -> None:
         """The next-token loss is a mean over the step's tokens, and the loop divides by its pairs."""
-        counts = [len(example.sequences[0].ids) - 1 for example in examples]
+        counts = [int(example.sequences[0].is_text[1:].sum()) for example in examples]
         self.tokens_a_pair = sum(counts) / len(counts)
 
     def collate(self, examples: list[Example], collate: Collate) -> Batch:
@@ -50,7 +50,9 @@ class Orpo(Objective):
         given = [sequence for example in examples for sequence in example.sequences]
         covers_prompt = self.spec.get("orpo.likelihood") == "sequence"
         widened = [
-            each._replace(loss_mask=np.arange(len(each.ids)) > 0) if covers_prompt and index % 2 == 0 else each
+            each._replace(loss_mask=each.is_text & (np.arange(len(each.ids)) > 0))
+            if covers_prompt and index % 2 == 0
+            else each
             for index, each in enumerate(given)
         ]
         in_response = np.concatenate([own.loss_mask[wide.loss_mask] for own, wide in zip(given, widened, strict=True)])

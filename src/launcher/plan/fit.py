@@ -110,6 +110,7 @@ class Fitter:
             tiled,
             flash and workload.packing and layout.precision != "fp32",
             fused,
+            bool(spec.model.media) and layout.mesh.calls_towers_in_lockstep(spec.model.train_towers),
         )
         self.capacities = [capacity for node in inventory.nodes for capacity in self._capacities(node)]
         self.smallest, self.largest = self._token_range()

@@ -28,7 +28,7 @@ def make_plan(spec: Spec, inventory: Inventory, facts: Facts) -> Plan:
     made: dict[tuple[Any, ...], Workload] = {}
 
     def workloads(spec: Spec) -> Workload:
-        key = (spec.method, spec.memory.chunked_loss)
+        key = (spec.method, spec.memory.chunked_loss, spec.data.max_image_tokens)
         if key not in made:
             made[key] = facts.workload(spec, precision)
         return made[key]

@@ -36,6 +36,7 @@ def _changes(spec: Spec, fit: Fit) -> Iterator[dict[str, Any]]:
     yield from ({key: "auto"} for key in unpinned)
     if len(unpinned) > 1:
         yield unpinned
+    yield from fit.memory.workload.smaller_inputs()
     relaxed = {key: "auto" for key in ("offload",) if key in unpinned}
     if spec.method == "full" and (smaller := spec.train.chosen_optimizer.smaller) and not relaxed:
         yield {"train.optimizer": smaller}

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import groupby
 
+from launcher.errors import Refusal
 from launcher.hardware.inventory import Inventory
 from launcher.plan.context import context_sizes
 from launcher.plan.estimate.time import Step
@@ -19,6 +20,11 @@ class _Search:
     def __init__(self, spec: Spec, inventory: Inventory, workload: Workload) -> None:
         self.spec, self.inventory, self.workload = spec, inventory, workload
         self.layouts = candidate_layouts(spec, inventory, workload.precision)
+        if fault := workload.lockstep_fault:
+            trains = spec.model.train_towers
+            self.layouts = [each for each in self.layouts if not each.mesh.calls_towers_in_lockstep(trains)]
+            if not self.layouts:
+                raise Refusal(f"strategy={spec.strategy} cannot shard this model: {fault}.", "Use strategy=ddp.")
         self.contexts = context_sizes(spec, workload, inventory.world_size)
         self.tilings = tilings(spec, workload)
 

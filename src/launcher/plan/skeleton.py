@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from launcher.models.blocks import find_blocks
 from launcher.models.quantize import FORMATS, QuantizedLinear
+from launcher.models.towers import tower_modules
 from launcher.models.work import stand_in
 
 
@@ -32,15 +33,17 @@ def _chosen_in(block: str, chosen: Collection[str]) -> frozenset[str]:
     return frozenset(name.removeprefix(block) for name in chosen if f"{name}.".startswith(f"{block}."))
 
 
-def thin_out(model: Any, chosen: Collection[str] = ()) -> None:
+def thin_out(model: Any, chosen: Collection[str] = (), with_towers: bool = False) -> None:
     """Keep the first block of each stack and the last of each kind.
 
     `chosen` names what trains in some blocks and not in others. Those differ in kind, as do frozen blocks before and
-    behind the first of them.
+    behind the first of them. Towers that are run stay whole, since a model may read any of their blocks' outputs.
     """
     stacks: dict[str, list[tuple[str, nn.Module]]] = {}
+    towers = tower_modules(model) if with_towers else ()
     for name, block in find_blocks(model).items():
-        stacks.setdefault(name.rpartition(".")[0], []).append((name, block))
+        if block not in towers:
+            stacks.setdefault(name.rpartition(".")[0], []).append((name, block))
     layer_types = getattr(model.config.get_text_config(), "layer_types", None) or []
     for stack in stacks.values():
         first_outputs: list[Any] = [None]

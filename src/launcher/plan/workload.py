@@ -6,8 +6,9 @@ import math
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -20,6 +21,7 @@ from launcher.models.blocks import find_blocks, trained_blocks
 from launcher.models.forward import restoring_forwards
 from launcher.models.loading.place import DTYPES, Placement
 from launcher.models.with_loss import ModelWithLoss
+from launcher.plan.estimate.known_values import KnownValues
 from launcher.plan.estimate.sampling import SamplingLoad
 from launcher.plan.estimate.trace import NO_TRACE, Trace, trace_pass
 from launcher.plan.schema import ModelFacts
@@ -44,6 +46,8 @@ class Pass(NamedTuple):
     tiled: bool = False
     flash: bool = False
     fused: tuple[str, ...] = ()
+    in_lockstep: bool = False
+    """Whether every micro-batch must call the model's towers."""
 
 
 class Workload(ABC):
@@ -59,6 +63,12 @@ class Workload(ABC):
     packing = chunked_loss = is_recurrent = False
     context_fault: str | None = "the task has its own attention"
     """Why sequences cannot be split over ranks."""
+    lockstep_fault: str | None = None
+    """Why ranks cannot call its towers in lockstep."""
+    needs_values = False
+    """Whether its shapes follow from its inputs' values, so that it is traced on real inputs."""
+    input_bytes = 0
+    """Of a micro-batch's decoded images and audio, once one has been traced."""
     sizes_are_tokens = False
     """Otherwise nothing is known of how many keep a device busy."""
     sequences: int | None = None
@@ -112,6 +122,10 @@ class Workload(ABC):
     @abstractmethod
     def activation_advice(self) -> Iterator[str]:
         """For a refusal where activations are what does not fit: what else could shrink them, or why it cannot."""
+
+    def smaller_inputs(self) -> Iterator[dict[str, Any]]:
+        """Changes to the data that might make it fit, the mildest first."""
+        return iter(())
 
     @property
     def fusions(self) -> Sequence[str]:
@@ -242,10 +256,12 @@ class Workload(ABC):
                     held = torch.float32 if wanted.on_masters else self.dtype
                     parameter.grad, parameter.data = None, parameter.data.to(held)
 
-            def fake_batch() -> Any:
-                return tree_map_only(Tensor, lambda real: torch.empty(real.shape, dtype=real.dtype), batch)
+            def stand_in(real: Tensor) -> Tensor:
+                return real.clone() if self.needs_values else torch.empty(real.shape, dtype=real.dtype)
 
-            return trace_pass(root, fake_batch, trained_blocks(self._blocks), list(self._blocks.values()))
+            blocks, make_batch = self._blocks, partial(tree_map_only, Tensor, stand_in, batch)
+            with KnownValues() if self.needs_values else nullcontext():
+                return trace_pass(root, make_batch, trained_blocks(blocks), list(blocks.values()), self.needs_values)
 
 
 @dataclass(frozen=True)

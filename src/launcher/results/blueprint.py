@@ -23,7 +23,7 @@ from launcher.spec.schema import Lora, Spec
 
 
 class Blueprint:
-    """Results have a multimodal checkpoint's whole class, as servers expect. Without `whole`, it is training's."""
+    """Results have a multimodal checkpoint's whole class, as servers expect. Without `whole`, it is the text's."""
 
     def __init__(self, spec: Spec, inputs: Inputs, classes: Sequence[str], whole: bool = True) -> None:
         self.spec, self.inputs, self.whole = spec, inputs, whole
@@ -33,7 +33,7 @@ class Blueprint:
         self.config = with_changes(self.own_config, spec.model.config)
         self.base = empty_model(self.config, self.trusted, whole)
         """What the base's files are for."""
-        self.in_training = empty_model(self.config, self.trusted)
+        self.in_training = empty_model(self.config, self.trusted, whole=bool(spec.model.media))
         self.rename = Renamer(self.in_training, self.base)
         """From the names in training to those here."""
         self.head = head_of(spec)
@@ -66,12 +66,13 @@ class Blueprint:
     @cached_property
     def whole_modules(self) -> list[str]:
         """Those that are trained in full beside the adapters."""
-        return fully_trained(self.stock(), self.lora)
+        return fully_trained(self.stock(), self.lora, self.spec.model.trained_towers)
 
     def adapted(self, rows: int | None = None) -> Any:
         """`stock` inside peft's model. The whole modules are left unwrapped."""
         model = self.stock(rows)
-        config = peft_config(model, self.lora, by_full_names=bool(self.rename.moves))
+        has_two_classes = type(self.base) is not type(empty_model(self.config, self.trusted))
+        config = peft_config(model, self.lora, by_full_names=has_two_classes, towers=self.spec.model.trained_towers)
         with warnings.catch_warnings(action="ignore"), torch.device("meta"):
             return get_peft_model(model, config)
 

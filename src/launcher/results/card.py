@@ -10,7 +10,7 @@ from launcher.models.heads import head_of
 from launcher.plan.schema import Plan
 from launcher.redact import redact
 from launcher.run.checkpoints import Checkpoint
-from launcher.run.evaluation import comparison_warning, has_rollouts, kept_evaluations, metric_rows
+from launcher.run.evaluation import REWARD, comparison_warning, has_rollouts, kept_evaluations, metric_rows
 from launcher.run.folder import RunFolder
 from launcher.run.results import loss_before, step_metrics, worse_than_untuned
 from launcher.spec.dump import short_yaml
@@ -53,7 +53,7 @@ def _metrics(folder: RunFolder, checkpoint: Checkpoint) -> list[str]:
     rows = {name: value for name, value in line.items() if name == "loss" or name.startswith("eval_")}
     rows |= {} if before is None else {"eval_loss_before": before}
     if has_rollouts(line):
-        rows = {name: value for name, value in line.items() if name.startswith(("reward", "eval_reward"))}
+        rows = {name: value for name, value in line.items() if name.startswith((REWARD, "eval_reward"))}
         rows |= {} if before is None else {"eval_reward_before": -before}
     lines = [
         "| metric | value |",
@@ -76,6 +76,8 @@ def write_card(folder: RunFolder, plan: Plan, checkpoint: Checkpoint, target: Pa
     if spec.model.name:
         header["library_name"] = "peft" if is_adapter else "transformers"
         header["pipeline_tag"] = head_of(spec).pipeline_tag
+        if spec.model.media and head_of(spec).predicts_tokens:
+            header["pipeline_tag"] = f"{spec.model.media[0]}-text-to-text"
         header |= {} if spec.model.name.startswith("/") else {"base_model": spec.model.name}
     if on_hub := [each for each in sources if re.fullmatch(r"[\w.-]+/[\w.-]+", each)]:
         header["datasets"] = on_hub

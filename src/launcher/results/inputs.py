@@ -13,6 +13,7 @@ from launcher.errors import Refusal
 from launcher.files import building_folder
 from launcher.models import hub
 from launcher.models.adapter_files import StartingAdapter
+from launcher.models.processor import copy_processor, write_processor
 from launcher.models.tokenizer import load_tokenizer
 from launcher.spec.schema import Model, Spec
 
@@ -57,6 +58,8 @@ def save_inputs(spec: Spec, target: Path) -> None:
     with building_folder(target) as partial:
         copy_files(_settings_among(files), partial)
         load_tokenizer(model).save_pretrained(partial)
+        if model.media:
+            write_processor(spec, partial)
         (partial / _BASE).mkdir()
         copy_files(files, partial / _BASE)
         if model.adapter:  # those that stay frozen are in no checkpoint
@@ -80,6 +83,11 @@ class Inputs:
     def tokenizer(self) -> Any:
         """With the recipe's template and tokens."""
         return load_tokenizer(self.model, self.kept)
+
+    def write_processor(self, target: Path) -> None:
+        """As the run used it. A run on text leaves the base's as it is."""
+        if self.model.media and self.kept:
+            copy_processor(self.kept, target)
 
     def adapter_weights(self) -> dict[str, Tensor]:
         """Whole weights that came with the starting adapter."""

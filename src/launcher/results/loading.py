@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import nn
 
+from launcher.models.classifiers import generic_bases
 from launcher.models.experts import fused_experts
 from launcher.models.loading.load import auto_class
 from launcher.models.loading.prequantized import stored_method
@@ -54,17 +55,30 @@ def _call(function: str, arguments: list[str]) -> str:
 
 def _load_model(script: _Script, blueprint: Blueprint, source: str, options: list[str], eager: bool) -> None:
     kind = blueprint.head.auto_class or auto_class(blueprint.config, blueprint.whole).__name__
+    if not blueprint.head.predicts_tokens and generic_bases(blueprint.base):
+        bases = ", ".join(script.use(each.__module__, each.__name__) for each in generic_bases(blueprint.base) or ())
+        kind = type(blueprint.stock()).__name__
+        script.lines += [
+            "",
+            f"class {kind}({bases}):",
+            '    """transformers has no classifier of its own for this model."""',
+            "",
+        ]
+    else:
+        script.use("transformers", kind)
     trust = ["trust_remote_code=True"] if blueprint.trusted else []
     # The default attention leaves a soft cap out.
     is_capped = getattr(blueprint.config.get_text_config(), "attn_logit_softcapping", None)
     options = [*options, *trust, *(['attn_implementation="eager"'] if is_capped or eager else [])]
     options += ['experts_implementation="eager"'] if eager and fused_experts(blueprint.base) else []
-    script.lines.append(_call(f"model = {script.use('transformers', kind)}.from_pretrained", [source, *options]))
+    script.lines.append(_call(f"model = {kind}.from_pretrained", [source, *options]))
 
 
 def _load_tokenizer(script: _Script, blueprint: Blueprint) -> None:
     trust = ", trust_remote_code=True" if blueprint.trusted else ""
     script.lines.append(f"tokenizer = {script.use('transformers', 'AutoTokenizer')}.from_pretrained(path{trust})")
+    if blueprint.spec.model.media:
+        script.lines.append(f"processor = {script.use('transformers', 'AutoProcessor')}.from_pretrained(path{trust})")
 
 
 def whole_model_code(blueprint: Blueprint) -> Iterator[str]:

@@ -3,6 +3,7 @@
 import json
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 OUTPUTS_FILE = "outputs.json"
 
@@ -17,6 +18,8 @@ class Outputs:
     """For each, the log-probability of every token but the first; or a score head's outputs at its last."""
     bits: int
     """The significant bits of the coarsest arithmetic that gave them."""
+    with_media: dict[str, Any] | None = None
+    """For a made-up prompt with an image or a recording: their `kinds`, its `text` and `ids`, and the last `values`."""
 
     def save(self, checkpoint: Path) -> Path:
         (file := checkpoint / OUTPUTS_FILE).write_text(json.dumps(asdict(self)) + "\n", encoding="utf-8")

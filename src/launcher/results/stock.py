@@ -8,13 +8,15 @@ error. The gap may be a few times what that causes.
 import os
 import sys
 import warnings
-from contextlib import chdir
+from collections.abc import Iterator
+from contextlib import ExitStack, chdir, contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from launcher.data.media.samples import processor_inputs
 from launcher.errors import first_line
 from launcher.hardware.host import usable_cores
 from launcher.models.classifiers import SCORE
@@ -40,25 +42,29 @@ def _as_the_run_starts(model: Any, trial: Trial) -> None:
 
 
 @torch.no_grad()
-def _outputs(model: Any, ids: Tensor) -> Tensor:
-    logits = model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False).logits
+def _outputs(model: Any, inputs: dict[str, Any], count: int) -> Tensor:
+    """For the last `count` tokens."""
+    ids, logits = inputs["input_ids"][:, -count - 1 :], model(**inputs, use_cache=False).logits
     if logits.ndim == 2:  # a score head's
         scores: Tensor = logits.float()
         return scores
-    rows = zip(logits[:, :-1], ids[:, 1:, None], strict=True)
+    rows = zip(logits[:, -count - 1 : -1], ids[:, 1:, None], strict=True)
     return torch.stack([row.log_softmax(dim=-1, dtype=torch.float32).gather(1, targets)[:, 0] for row, targets in rows])
 
 
-def _disturb(model: nn.Module, bits: int) -> None:
+@contextmanager
+def _disturbed(model: nn.Module, bits: int) -> Iterator[None]:
     def disturbed(module: nn.Module, inputs: Any, output: Any) -> Any:
         if not isinstance(output, Tensor) or not output.is_floating_point():
             return output
         return (output * torch.empty(output.shape).uniform_(1 - 2**-bits, 1 + 2**-bits)).to(output.dtype)
 
     torch.manual_seed(0)
-    for module in model.modules():
-        if next(module.parameters(recurse=False), None) is not None:
-            module.register_forward_hook(disturbed)
+    with ExitStack() as hooks:
+        for module in model.modules():
+            if next(module.parameters(recurse=False), None) is not None:
+                hooks.enter_context(module.register_forward_hook(disturbed))
+        yield
 
 
 def _text_fault(loaded: dict[str, Any], trial: Trial) -> str | None:
@@ -76,6 +82,20 @@ def _failure(error: Exception) -> str:
     return f"it fails with {type(error).__name__}: {first_line(error).rstrip('.')}"
 
 
+def _compare(model: Any, inputs: dict[str, Any], values: list[list[float]], bits: int) -> Verdict:
+    wanted = torch.tensor(values)
+    found = _outputs(model, inputs, wanted.shape[1])
+    if found.shape != wanted.shape:
+        return Verdict(fault=f"it gives {found.shape[1]} outputs, and the run's model {wanted.shape[1]}")
+    gap, tolerance = float((found - wanted).abs().mean()), max(_LEAST_TOLERANCE, _MARGIN * 2**-bits)
+    if gap > tolerance:
+        with _disturbed(model, bits):
+            tolerance += _MARGIN * float((_outputs(model, inputs, wanted.shape[1]) - found).abs().mean())
+    if gap <= tolerance:
+        return Verdict(gap=gap)
+    return Verdict(fault=f"its outputs are {gap:.2g} from the run's on average, and rounding explains {tolerance:.2g}")
+
+
 def _judge(trial: Trial, scratch: Path) -> Verdict:
     loaded: dict[str, Any] = {}
     try:
@@ -87,18 +107,23 @@ def _judge(trial: Trial, scratch: Path) -> Verdict:
         return Verdict(fault=fault)
     model, bits = loaded["model"], min(trial.bits, trial.outputs.bits)
     _as_the_run_starts(model, trial)
-    ids, wanted = torch.tensor(trial.outputs.ids), torch.tensor(trial.outputs.values)
+    ids, with_media = torch.tensor(trial.outputs.ids), trial.outputs.with_media
     with frugal_passes(model):
-        found = _outputs(model, ids)
-        if found.shape != wanted.shape:
-            return Verdict(fault=f"it gives {found.shape[1]} outputs, and the run's model {wanted.shape[1]}")
-        gap, tolerance = float((found - wanted).abs().mean()), max(_LEAST_TOLERANCE, _MARGIN * 2**-bits)
-        if gap > tolerance:
-            _disturb(model, bits)
-            tolerance += _MARGIN * float((_outputs(model, ids) - found).abs().mean())
-    if gap <= tolerance:
-        return Verdict(gap=gap)
-    return Verdict(fault=f"its outputs are {gap:.2g} from the run's on average, and rounding explains {tolerance:.2g}")
+        verdict = _compare(
+            model, {"input_ids": ids, "attention_mask": torch.ones_like(ids)}, trial.outputs.values, bits
+        )
+        if verdict.fault or not with_media or "processor" not in loaded:
+            return verdict
+        processor, what = loaded["processor"], " and ".join(with_media["kinds"])
+        if processor.chat_template != loaded["tokenizer"].chat_template:
+            return Verdict(fault="its processor has another chat template than the run's")
+        inputs = processor_inputs(processor, with_media["kinds"], with_media["text"])
+        if inputs["input_ids"][0].tolist() != with_media["ids"]:
+            return Verdict(fault=f"its processor gives other tokens for {what} than the run's did")
+        second = _compare(model, inputs, [with_media["values"]], bits)
+    if second.fault:
+        return Verdict(fault=f"with {what}, {second.fault}")
+    return Verdict(gap=max(verdict.gap or 0, second.gap or 0))
 
 
 def verdict_on(trial: Trial, scratch: Path) -> Verdict:

@@ -59,10 +59,14 @@ def _set_special_tokens(trained: Any, settings: Settings) -> None:
             settings[name] = wanted
 
 
-def _set_template(trained: Any, target: Path, config: Settings) -> None:
+def _set_template(trained: Any, target: Path, config: Settings, with_media: bool) -> None:
     file, template = target / "chat_template.jinja", trained.chat_template
     own = file.read_text(encoding="utf-8") if file.is_file() else config.get("chat_template")
-    if own == template or isinstance(template, dict):  # several are never the recipe's choice
+    legacy = target / "chat_template.json"  # a processor reads that or the file, and never the tokenizer's config
+    of_processor = read_json(legacy).get("chat_template") if legacy.is_file() else own if file.is_file() else None
+    if (own == template and (of_processor == template or not with_media)) or isinstance(
+        template, dict
+    ):  # several are never the recipe's choice
         return
     for stale in (file, target / "chat_template.json", *target.glob("additional_chat_templates/*")):
         stale.unlink(missing_ok=True)
@@ -85,11 +89,11 @@ def _spell_for_transformers_4(trained: Any, config: Settings) -> None:
         config.pop(name, None)
 
 
-def _amend(trained: Any, target: Path) -> None:
+def _amend(trained: Any, target: Path, with_media: bool) -> None:
     with editing(target / "tokenizer_config.json") as config:
         _set_added_tokens(trained, target, config)
         _set_special_tokens(trained, config)
-        _set_template(trained, target, config)
+        _set_template(trained, target, config, with_media)
         _spell_for_transformers_4(trained, config)
     if (target / "special_tokens_map.json").is_file():
         with editing(target / "special_tokens_map.json") as names:
@@ -99,11 +103,11 @@ def _amend(trained: Any, target: Path) -> None:
 def write_tokenizer(inputs: Inputs, target: Path) -> None:
     trained = inputs.tokenizer
     copy_files({name: file for name, file in inputs.files.items() if TOKENIZER_FILES.fullmatch(name)}, target)
-    _amend(trained, target)
+    _amend(trained, target, bool(inputs.model.media))
     loaded = AutoTokenizer.from_pretrained(target, trust_remote_code=inputs.model.trust_remote_code)
     if behaviour(loaded) != behaviour(trained) or loaded.get_vocab() != trained.get_vocab():
         # It is another tokenizer than the base's, as a starting adapter's may be.
         for name in ("special_tokens_map.json", "added_tokens.json"):
             (target / name).unlink(missing_ok=True)
         trained.save_pretrained(target)
-        _amend(trained, target)
+        _amend(trained, target, bool(inputs.model.media))

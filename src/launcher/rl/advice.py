@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from launcher.run.evaluation import REWARD
 from launcher.spec.schema import Spec
 
 _FLAT_STEPS = 3
@@ -16,7 +17,7 @@ class Adviser:
 
     def _why(self, metrics: Mapping[str, float]) -> str | None:
         rl = self.rl
-        if "reward" not in metrics:
+        if REWARD not in metrics:
             return "No reward gives a verdict: each returns None. `exact` and `pattern` need an answer in each row."
         if metrics["cut_off"] >= _MOSTLY:
             return (
@@ -26,7 +27,7 @@ class Adviser:
         if self.flat_steps < _FLAT_STEPS:
             return None
         return (
-            f"It has been so for {self.flat_steps} steps, at a mean reward of {metrics['reward']:.3g}. Read "
+            f"It has been so for {self.flat_steps} steps, at a mean reward of {metrics[REWARD]:.3g}. Read "
             "rollouts.jsonl. If the model never succeeds, give partial credit, use easier rows or fine-tune it first. "
             "If it always does, use harder rows. A larger rl.group_size or rl.temperature makes rollouts differ more."
         )

@@ -21,14 +21,22 @@ def _gumbel(seed: Sequence[int], count: int) -> np.ndarray:
     return np.asarray(-np.log(-np.log(uniform)), dtype=np.float32)
 
 
-def draw(logits: Tensor, temperature: float, seeds: Sequence[Sequence[int]]) -> tuple[Tensor, Tensor]:
-    """From (rows, vocabulary) in fp32 to each row's token and its log-probability."""
+def draw(
+    logits: Tensor, temperature: float, seeds: Sequence[Sequence[int]], barred: Sequence[int] = ()
+) -> tuple[Tensor, Tensor]:
+    """From (rows, vocabulary) in fp32 to each row's token and its log-probability.
+
+    A `barred` token is never drawn. It keeps its share of the probability, as it does for the trainer.
+    """
     rows, side = len(logits), math.isqrt(logits.shape[1] - 1) + 1
     noise = torch.from_numpy(np.stack([_gumbel(seed, 2 * side) for seed in seeds])).to(logits.device)
     padded = functional.pad(logits, (0, side * side - logits.shape[1]), value=-math.inf)
     blocks = padded.div_(temperature).view(rows, side, side)
+    of_barred = padded[:, list(barred)]
+    padded[:, list(barred)] = -math.inf
     block_weights = blocks.logsumexp(dim=2)
     block = (block_weights + noise[:, :side]).argmax(dim=1)
     inside = blocks[torch.arange(rows, device=logits.device), block]
     place = (inside + noise[:, side:]).argmax(dim=1)
-    return block * side + place, inside.gather(1, place[:, None])[:, 0] - block_weights.logsumexp(dim=1)
+    total = torch.cat([block_weights, of_barred], dim=1).logsumexp(dim=1)
+    return block * side + place, inside.gather(1, place[:, None])[:, 0] - total

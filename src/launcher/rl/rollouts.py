@@ -1,12 +1,13 @@
 """Sampling rollouts turn by turn, and scoring them. All of it is one rank's own work."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from launcher.data.examples import Tokens
+from launcher.data.media.items import Media
 from launcher.errors import Refusal
 from launcher.rewards.client import UserCode
 from launcher.rewards.messages import Chat, Episode, Group, Problem, Said
@@ -25,6 +26,8 @@ class Rollout:
     seed: tuple[int, ...]
     prompt_tokens: int
     prompt: Chat = field(default_factory=list)
+    media: tuple[Media, ...] = ()
+    """The prompt's images and recordings."""
     sampled: list[bool] = field(default_factory=list)
     """For each token after the prompt. What tools and environments say is not."""
     logprobs: list[float] = field(default_factory=list)
@@ -37,15 +40,15 @@ class Rollout:
     extras: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
-    def after(cls, ids: Sequence[int], seed: tuple[int, ...]) -> "Rollout":
-        return cls(list(ids), seed, len(ids))
+    def after(cls, prompt: Tokens, seed: tuple[int, ...]) -> "Rollout":
+        return cls(prompt.ids.tolist(), seed, len(prompt.ids), media=prompt.media)
 
     @property
     def turns(self) -> int:
         return sum(message["role"] == "assistant" for message in self.messages)
 
     def request(self, max_tokens: int) -> Request:
-        return Request(tuple(self.ids), max_tokens - len(self.sampled), self.seed)
+        return Request(tuple(self.ids), max_tokens - len(self.sampled), self.seed, self.media)
 
     def add_turn(self, completion: Completion, turns: Turns) -> list[dict[str, Any]]:
         """Returns its tool calls."""
@@ -61,7 +64,9 @@ class Rollout:
         return calls
 
     def tokens(self, shared: int = 0) -> Tokens:
-        return Tokens(np.array(self.ids, np.int32), np.array([False] * self.prompt_tokens + self.sampled), shared)
+        return Tokens(
+            np.array(self.ids, np.int32), np.array([False] * self.prompt_tokens + self.sampled), shared, self.media
+        )
 
 
 class Player:
@@ -73,19 +78,25 @@ class Player:
         self.spec, self.rl = spec, spec.get("rl")
         self.engine, self.turns, self.code, self.reward_models = engine, turns, code, reward_models
 
-    def _begin(self, problems: dict[int, Problem], prompts: dict[int, list[int]], size: int) -> dict[Episode, Rollout]:
+    def _begin(self, problems: dict[int, Problem], prompts: dict[int, Tokens], size: int) -> dict[Episode, Rollout]:
         episodes = [((place, number), problem) for place, problem in problems.items() for number in range(size)]
         additions = self.code.call("begin", episodes) if self.rl.environment else [""] * len(episodes)
         rollouts = {}
         for ((place, number), problem), addition in zip(episodes, additions, strict=True):
-            ids, (*earlier, last) = prompts[place], problem.messages
+            ids, media, (*earlier, last) = prompts[place].ids.tolist(), prompts[place].media, problem.messages
+            if addition and media:
+                raise Refusal(
+                    f"the environment's reset adds text to the prompt of {problem.where}, "
+                    "which has an image or a recording.",
+                    "Put that text in the rows, and return nothing from reset.",
+                )
             messages = [*earlier, last | {"content": last["content"] + addition}]
             if addition and len(ids := self.turns.prompt(messages)) > self.spec.data.max_length:
                 raise Refusal(
                     f"with what the environment's reset adds, the prompt of {problem.where} has {len(ids):,} tokens.",
                     f"Raise data.max_length, which is {self.spec.data.max_length:,}.",
                 )
-            rollouts[place, number] = Rollout(list(ids), (*problem.seed, number), len(ids), messages)
+            rollouts[place, number] = Rollout(list(ids), (*problem.seed, number), len(ids), messages, media)
         return rollouts
 
     def _go_on(self, rollout: Rollout, said: Said, replies: Chat) -> bool:
@@ -115,7 +126,7 @@ class Player:
             running = [said.episode for said, replies in answered if self._go_on(rollouts[said.episode], said, replies)]
 
     def groups(
-        self, problems: dict[int, Problem], prompts: dict[int, list[int]], size: int, step: int, total_steps: int
+        self, problems: dict[int, Problem], prompts: dict[int, Tokens], size: int, step: int, total_steps: int
     ) -> dict[int, list[Rollout]]:
         """For each place, that many scored rollouts. The engine must be awake."""
         rollouts = self._begin(problems, prompts, size)

@@ -10,6 +10,8 @@ from launcher.data.chat.layout import Templated
 from launcher.data.chat.template import Rejected
 from launcher.data.dialogue import Call, Message, Unanswered
 from launcher.data.encode import Encoder
+from launcher.data.examples import Tokens
+from launcher.data.media.placing import spliced
 from launcher.errors import Refusal
 from launcher.models.tokenizer import stop_tokens
 from launcher.rewards.messages import Chat
@@ -82,6 +84,11 @@ class Turns:
 
     def prompt(self, messages: Chat) -> list[int]:
         return self.encoder.prompt_of(Unanswered(list(map(_as_message, messages)), self.tools or None))
+
+    def exact(self, prompt: Tokens) -> Tokens:
+        """With the tokens that the processor gives its images, in place of those foretold from their sizes."""
+        processing = self.encoder.processing
+        return spliced(prompt, processing.run(prompt.media).spans) if processing and prompt.media else prompt
 
     def text(self, ids: list[int]) -> str:
         """As rewards get it, with no special tokens."""

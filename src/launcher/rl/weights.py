@@ -62,7 +62,7 @@ class Weights:
         """For each of the copy's parameters, its name in the live model."""
         self._empty()
         if device.type == "cpu":
-            use_onednn(copy)
+            use_onednn(copy.modules())
         if fuses_lora:
             fusion = Lora()
             fusion.on = fusion.attach(SimpleNamespace(adapted=lora_layers(copy)))

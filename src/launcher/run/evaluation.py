@@ -9,6 +9,9 @@ from launcher.run.folder import RunFolder
 from launcher.spec.schema import Spec
 from launcher.units import counted
 
+REWARD = "reward"
+"""The metric. The objective that trains a reward model only has the same name."""
+
 
 class Answer(BaseModel):
     """One generated answer, and its mark."""

@@ -3,7 +3,7 @@
 from collections import deque
 from typing import Any
 
-from launcher.run.evaluation import has_rollouts
+from launcher.run.evaluation import REWARD, has_rollouts
 from launcher.units import duration
 
 RECENT_STEPS = 20
@@ -26,7 +26,7 @@ class Pace:
         rate = sum(line["tokens"] for line in self.recent) / seconds
         outcome = f"loss {last['loss']:.4f}"
         if has_rollouts(last):  # the loss is about 0 by its construction, however well the model learns
-            outcome = f"reward {last['reward']:.4f}" if "reward" in last else "no reward"
+            outcome = f"reward {last[REWARD]:.4f}" if REWARD in last else "no reward"
             outcome += f"  length {last['completion_tokens']:,.0f}"
             outcome += f"  {last['cut_off']:.0%} cut off" if last["cut_off"] else ""
         return f"{outcome}  {rate:,.0f} tokens/s  {duration(left)} left"

@@ -36,6 +36,8 @@ _FIXED = (
     "model.add_tokens",
     "model.add_words",
     "model.train_only",
+    "model.train_towers",
+    "model.media",
     "model.vocabulary_multiple",
     "train.optimizer",
     "train.exact_embedding_state",

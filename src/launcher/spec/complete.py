@@ -77,9 +77,13 @@ def _absolute_paths(spec: Spec) -> dict[str, Any]:
     """Workers and later resumes start in other folders."""
     changes: dict[str, Any] = {
         "data.sources": tuple(
-            {**source.model_dump(), "path": _absolute_if_local(source.path)} for source in spec.data.sources
+            source.model_dump()
+            | {"path": _absolute_if_local(source.path), "media_dir": source.media_dir and _absolute(source.media_dir)}
+            for source in spec.data.sources
         )
     }
+    for name in ("data.media_dir", "eval.media_dir"):
+        changes[name] = spec.get(name) and _absolute(spec.get(name))
     for name in ("output_dir", "hardware.cache_dir", "hardware.runs_dir", "hardware.vllm"):
         changes[name] = spec.get(name) and str(local_path(name, spec.get(name)))
     for name in (

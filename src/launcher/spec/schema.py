@@ -41,6 +41,7 @@ Method = Literal["full", "lora", "qlora", "lora_int8"]
 Precision = Literal["fp32", "bf16", "fp16", "bf16_pure"]
 Offload = Literal["none", "optimizer", "all"]
 DeviceType = Literal["cuda", "cpu"]
+Medium = Literal["image", "audio"]
 if TYPE_CHECKING:
     Strategy = str
     ObjectiveName = str
@@ -65,7 +66,7 @@ class Model(Section):
     """The model to start from, and its tokenizer."""
 
     name: Text | None = None
-    """Hub id or local folder of a causal language model, or of a multimodal one to tune on text."""
+    """Hub id or local folder of a causal language model, which may take images or audio too."""
     revision: Text | None = None
     """Hub branch, tag or commit. The run's `recipe.yaml` pins the commit."""
     adapter: Text | None = None
@@ -90,6 +91,10 @@ class Model(Section):
     """The token that ends a response, in place of the tokenizer's."""
     train_only: tuple[Weights, ...] = ()
     """With `method=full`, the weights to train: by the start of their names, or as blocks, such as `last:8`."""
+    media: tuple[Medium, ...] = ()
+    """The towers to load: `image`, `audio` or both. Those that the data needs are added once it has been read."""
+    train_towers: bool = False
+    """Train or adapt the image and audio towers too, with their projectors."""
     dropout: bool = False
     """Keep the dropout that the model's config asks for. The result then depends on the hardware."""
     router_loss: bool = False
@@ -99,6 +104,10 @@ class Model(Section):
 
     def embedding_rows(self, tokens: int) -> int:
         return -(-tokens // self.vocabulary_multiple) * self.vocabulary_multiple
+
+    @property
+    def trained_towers(self) -> tuple[Medium, ...]:
+        return self.media if self.train_towers else ()
 
     @property
     def new_tokens(self) -> tuple[str, ...]:
@@ -180,6 +189,14 @@ class Source(Section):
     """Field of a message that holds its text."""
     reasoning_field: Text | None = None
     """Field of a message, or beside a response, that holds its reasoning."""
+    image_field: Text | None = None
+    """Field that holds a row's images, if it is not named `image` or `images`."""
+    audio_field: Text | None = None
+    """Field that holds a row's recordings, if it is not named `audio` or `audios`."""
+    media_dir: Text | None = None
+    """The folder at which relative paths of images and recordings start. By default the data file's."""
+    fetch_urls: bool = False
+    """Download the images and recordings that rows give as web addresses."""
     roles: tuple[RoleName, ...] = ()
     """Other names for the roles, such as `customer:user,agent:assistant`."""
     only_fields: tuple[Text, ...] = ()
@@ -210,6 +227,10 @@ class Data(Source):
     """Most tokens in an example. Longer text is split into windows."""
     too_long: Literal["auto", "drop", "cut", "shorten", "refuse"] = "auto"
     """What becomes of a dialogue that is longer than `data.max_length`. `auto` keeps the responses that fit whole."""
+    max_image_tokens: Count | None = None
+    """Most tokens for one image. The processor's own settings are lowered to meet it, and the result keeps them."""
+    max_image_pixels: Count | None = None
+    """Scale larger images down to this many pixels before the processor. Inference must then do the same."""
     min_length: Count = 1
     """Leave out training examples with fewer tokens."""
     deduplicate: bool = False

@@ -6,7 +6,7 @@ The kinds import torch and transformers only where they need them, so that a ref
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from torch import nn
 
     from launcher.data.facts import PreparedData
+    from launcher.data.media.items import Attachment
     from launcher.data.prepare import Progress
     from launcher.plan.workload import Facts
     from launcher.results.card import Loading
@@ -53,6 +54,14 @@ class Kind(ABC):
     ) -> PreparedData | None:
         """The tokenised data, where that is ours to make. `begun` is the plan of the run that goes on."""
         return None
+
+    def look_at_data(self, spec: Spec) -> tuple[Spec, PreparedData | None]:
+        """For a plan that is only shown or written. It prepares the data only where it could not do without."""
+        return spec, None
+
+    def with_data(self, spec: Spec, prepared: PreparedData | None, begun: Plan | None = None) -> Spec:
+        """The spec with the keys that the data decides."""
+        return spec
 
     def fetch(self, spec: Spec, prepared: PreparedData | None, has_begun: bool = False) -> list[str]:
         """Get the weights, which come last since a refusal would waste them. Returns warnings about them.
@@ -111,8 +120,9 @@ class Kind(ABC):
         prompts: list[str],
         tokens: int,
         temperature: float,
+        media: Sequence[Attachment] = (),
     ) -> list[str]:
-        """For `launch sample`, in this process. Likewise."""
+        """For `launch sample`, in this process. The `media` go before each prompt."""
         raise NotImplementedError
 
     @abstractmethod

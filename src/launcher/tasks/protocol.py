@@ -31,6 +31,8 @@ class Task(ABC):
     """Whether a micro-batch costs as much as if each of its examples were as large as the largest."""
     may_skip_parameters: bool = True
     """Whether a pass may leave a trainable parameter without a gradient. If not, DDP is a little faster."""
+    reads_files: bool = False
+    """Whether the loop calls `read_ahead`, and `collate` may raise `StepFailed` on one rank alone."""
 
     @abstractmethod
     def build_model(self) -> nn.Module:
@@ -51,6 +53,14 @@ class Task(ABC):
     @abstractmethod
     def loss(self, model: Any, batch: Any) -> Tensor | dict[str, Tensor]:
         """The loss summed, not averaged, over the batch's targets. In a dict, further sums go beside `loss`."""
+
+    def load(self, batch: Any) -> Any:
+        """Just before a micro-batch's pass. A step's are all collated first, so what is large can be left to this."""
+        return batch
+
+    def read_ahead(self, examples: list[Any]) -> None:
+        """Gets each of this rank's micro-batches of the next step, while this step runs."""
+        return None
 
     def sizes(self, split: Split) -> Sequence[int]:
         """Each example's tokens, which are counted, and fill steps and micro-batches. By default 1 each."""

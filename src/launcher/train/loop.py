@@ -159,6 +159,8 @@ class Loop:
         seed_step(self.spec.train.seed, step, self.group.rank)
         self.task.preview("train", examples, self.passes.measure)
         batches = self.passes.micro_batches(examples)
+        if self.task.reads_files and (upcoming := self.source.upcoming(step + 1)):
+            self.passes.read_ahead(upcoming)
         (targets,) = self.group.sum([sum(batch.count for batch in batches)])
         lr = learning_rate(self.spec.train, step, self.source.total_steps)
         ready = time.perf_counter()

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from launcher.data.micro_batches import MicroBatcher
 from launcher.data.step_sources.base import Selection
+from launcher.errors import StepFailed
 from launcher.models.with_loss import to_device
 from launcher.tasks.protocol import Task
 from launcher.train.strategies.base import Strategy
@@ -74,7 +75,18 @@ class Passes:
     def micro_batches(self, examples: Selection) -> list[MicroBatch]:
         """This rank's share. All ranks get equally many."""
         own = self._batcher(examples).split()[self.data_group]
-        return [self._collated(examples.take(places)) if places else self.filler() for places in own]
+        batches, failure = [], None
+        try:
+            batches = [self._collated(examples.take(places)) if places else self.filler() for places in own]
+        except StepFailed as error:
+            failure = (error.problem, *error.details)
+        if first := next(filter(None, self.group.gather(failure) if self.task.reads_files else [failure]), None):
+            raise StepFailed(*first)
+        return batches
+
+    def read_ahead(self, examples: Selection) -> None:
+        for places in filter(None, self._batcher(examples).split()[self.data_group]):
+            self.task.read_ahead(list(examples.take(places)))
 
     def fullest(self, examples: Selection, most_in_a_step: int) -> MicroBatch:
         """The one that takes the most memory, of all that this rank could get from these examples."""
@@ -87,7 +99,9 @@ class Passes:
         shapes, rows = {}, []
         for index, batch in enumerate(batches):
             is_last = index == len(batches) - 1
-            sums = run(MicroBatch(to_device(batch.content, self.group.device.torch), batch.count), is_last)
+            sums = run(
+                MicroBatch(to_device(self.task.load(batch.content), self.group.device.torch), batch.count), is_last
+            )
             shapes = {name: sums[name].shape for name in ("loss", *sorted(sums.keys() - {"loss"}))}
             rows.append(torch.cat([sums[name].detach().float().flatten() for name in shapes]) * batch.weight)
             self.heartbeat()

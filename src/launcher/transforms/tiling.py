@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from launcher.compat.torch import FakeTensor
 from launcher.models.blocks import TILES, find_blocks
 from launcher.models.forward import wrap_forward
+from launcher.models.towers import outside_towers
 from launcher.transforms.base import Transform
 
 _MLP_NAMES = ("mlp", "feed_forward", "ffn", "block_sparse_moe", "shared_mlp", "moe")
@@ -18,7 +19,8 @@ _MLP_NAMES = ("mlp", "feed_forward", "ffn", "block_sparse_moe", "shared_mlp", "m
 
 def find_mlps(model: nn.Module) -> list[nn.Module]:
     """By the names that transformers gives them. The probe checks that they can be tiled."""
-    blocks = find_blocks(model).values()
+    outside = set(outside_towers(model))
+    blocks = [block for block in find_blocks(model).values() if block in outside]
     return [child for block in blocks for name, child in block.named_children() if name in _MLP_NAMES]
 
 

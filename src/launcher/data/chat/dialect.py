@@ -1,15 +1,16 @@
 """The form in which a template wants its messages, found by trying each on a made-up dialogue."""
 
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import product
+from itertools import product, zip_longest
 from typing import Any, Literal
 
 from launcher.data.chat.template import Chat, Rejected, Template
 from launcher.data.dialogue import Call, Message
+from launcher.data.media.items import MARKER, Attachment
 
 # Words that no template holds, and that pass through escaping and changes of case.
 ASKED, ANSWERED, TOLD, THOUGHT, NAME, KEY, VALUE, RESULT = (f"zq{number}xk" for number in range(8))
@@ -61,6 +62,7 @@ class Form:
         role = self.tool_role if message.role == "tool" else message.role
         words = message.content if self.reasoning else message.inline + message.content
         content: Any = [{"type": "text", "text": words}] if message.role in self.in_parts else words
+        content = _with_media(words, message.media) if message.media else content
         written = {**message.extras, "role": role, "content": content}
         if message.reasoning and self.reasoning == "part":
             written["content"] = [{"type": "thinking", "thinking": message.reasoning}, {"type": "text", "text": words}]
@@ -94,6 +96,14 @@ class Form:
 
     def tools(self, tools: list[dict[str, Any]] | None) -> Any:
         return [tool.get("function", tool) for tool in tools] if tools and self.flat_calls else tools
+
+
+def _with_media(words: str, media: Sequence[Attachment]) -> list[dict[str, str]]:
+    parts = []
+    for text, attachment in zip_longest(words.split(MARKER), media):
+        parts += [{"type": "text", "text": text}] if text else []
+        parts += [{"type": attachment.kind}] if attachment else []
+    return parts
 
 
 class Dialect:

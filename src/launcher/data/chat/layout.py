@@ -19,6 +19,7 @@ from launcher.data.chat.targets import Target
 from launcher.data.chat.template import Rejected, Template
 from launcher.data.chat.tokenise import Turn
 from launcher.data.dialogue import Call, Dialogue, Message
+from launcher.data.media.items import MARKER
 from launcher.data.rows import Dropped
 from launcher.data.tally import Notice
 from launcher.errors import Refusal
@@ -170,7 +171,7 @@ class _Layout:
                 raise Dropped(_NO_CALLS)
             if message.reasoning and end_of(message.reasoning, context) is None:
                 self.laid.notices.add(Notice.REASONING_UNSEEN)
-            said = message.content.strip()
+            said = max(message.content.split(MARKER), key=len).strip()  # the encoder counts the images
             is_there = end_of(said, context) is not None
             # A few letters may be there by chance.
             if not said or (is_there and (len(said) > 20 or (message.role == "user" and index == turn - 1))):
@@ -186,7 +187,7 @@ class _Layout:
 
     def _is_shown(self, index: int, turn: int, prompt: Prompt) -> bool:
         chat, at = prompt.chat, len(prompt.chat) - (turn - index)
-        stand_in = self.form.message(replace(self.messages[index].without_reasoning(), content=RESULT), index)
+        stand_in = self.form.message(replace(self.messages[index].without_reasoning(), content=RESULT, media=()), index)
         return RESULT in self.template.prompt([*chat[:at], chat[at] | stand_in, *chat[at + 1 :]], self.tools)
 
     def _target(self, index: int, prompt: Prompt) -> tuple[str, str]:

@@ -1,7 +1,7 @@
 """Names of special tokens that the data spells out. A marked name is tokenised as the text that it is."""
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 MARK = "71093850462781935"
@@ -42,5 +42,5 @@ class SpecialTokens:
     def found_in(self, text: str) -> list[str]:
         return self.pattern.findall(text) if any(start in text for start in self._starts) else []
 
-    def marked(self, text: str) -> str:
-        return self.pattern.sub(lambda name: MARK + name[0], text)
+    def marked(self, text: str, only: Collection[str] | None = None) -> str:
+        return self.pattern.sub(lambda name: MARK + name[0] if only is None or name[0] in only else name[0], text)

@@ -29,7 +29,7 @@ class Unusable(Refusal):
 
 
 @cache
-def _with_fixed_date(source: str) -> str:
+def with_fixed_date(source: str) -> str:
     """Some templates print today's date, which would change the tokens from one day to the next."""
     # The function cannot be overridden by a variable: transformers turns callables into text.
     return re.sub(r"""\bstrftime_now\(\s*("[^"]*"|'[^']*')\s*\)""", lambda at: _FIXED_DATE.strftime(at[1]), source)
@@ -56,7 +56,7 @@ class Template:
             with limited():
                 text: str = self.tokenizer.apply_chat_template(
                     chat,
-                    chat_template=opening + _with_fixed_date(self.tokenizer.get_chat_template(tools=tools)),
+                    chat_template=opening + with_fixed_date(self.tokenizer.get_chat_template(tools=tools)),
                     tokenize=False,
                     **{"tools": tools, **given, **self.arguments, "add_generation_prompt": add_generation_prompt},
                 )

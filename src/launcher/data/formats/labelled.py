@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from launcher.data.classes import merged_spellings, number_classes
 from launcher.data.examples import Example, Fields
 from launcher.data.formats.base import RowFormat
 from launcher.data.parsing import labels
-from launcher.data.parsing.reading import Reader
+from launcher.data.parsing.media import RowMedia
+from launcher.data.parsing.reading import Content, Reader
 from launcher.data.rows import Dropped, OpenedSource, Row
+from launcher.data.tally import Remarks
 from launcher.spec.schema import Source, Spec
 from launcher.units import listed
 
@@ -20,6 +23,19 @@ if TYPE_CHECKING:
     from launcher.data.corpus import Corpus
 
 _COLUMNS = ("label", "class", "category")
+
+
+class _WordlessReader(Reader):
+    """For rows that have only an image or a recording beside their class."""
+
+    def __init__(self, first: Row, *arguments: Any, **options: Any) -> None:
+        super().__init__(self._with_text(first), *arguments, **options)
+
+    def _with_text(self, row: Row) -> Row:
+        return replace(row, fields={"text": "", **row.fields})
+
+    def read(self, row: Row, remarks: Remarks) -> Content:
+        return super().read(self._with_text(row), remarks)
 
 
 class Labelled(RowFormat):
@@ -50,7 +66,9 @@ class Labelled(RowFormat):
         return {"label": label}
 
     def reader(self, first: Row, source: Source, context_separator: str) -> Reader:
-        return Reader(first, source, pairs=False, train_on="last", context_separator=context_separator)
+        is_wordless = not self.understands(first.fields, source) and RowMedia(source).holders(first.fields)
+        kind = _WordlessReader if is_wordless else Reader
+        return kind(first, source, pairs=False, train_on="last", context_separator=context_separator)
 
     def declared_classes(self, first: Row, source: Source, opened: OpenedSource) -> tuple[str, ...]:
         return tuple(name for column in self.own_columns(first, source) for name in opened.classes.get(column, ()))

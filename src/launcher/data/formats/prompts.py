@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from launcher.data.cache import PLACE
 from launcher.data.chat.dialect import Form
+from launcher.data.chat.special_tokens import in_strings
 from launcher.data.examples import Example, Fields
 from launcher.data.formats.base import RowFormat
 from launcher.data.parsing import columns
+from launcher.data.parsing.media import text_alone
 from launcher.data.parsing.prompts import PromptReader
 from launcher.data.rows import CONTINUES, OpenedSource, Row
 from launcher.data.tally import Remarks
@@ -20,6 +23,15 @@ from launcher.spec.schema import Source
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+
+def _unless_a_file(text: str) -> str:
+    return "" if re.match(r"data:(image|audio)/", text) else text
+
+
+def _as_text(value: Any) -> str | None:
+    """A table may hold dates and decimals. The bytes of a file stay out of the cache."""
+    return None if isinstance(value, bytes) else str(value)
 
 
 class Prompts(RowFormat):
@@ -46,10 +58,10 @@ class Prompts(RowFormat):
         asked = self._reader.asked(row, Remarks())
         others = {name: value for name, value in row.fields.items() if name not in (CONTINUES, "prompt")}
         return {
-            "messages": Form().write(asked.prompt.messages),
+            "messages": Form().write(list(map(text_alone, asked.prompt.messages))),
             "as_text": asked.as_text,
             "expected": asked.expected,
-            "columns": json.loads(json.dumps(others, default=str)),  # a table may hold dates and decimals
+            "columns": json.loads(json.dumps(in_strings(others, _unless_a_file), default=_as_text)),
             # Without the source's own name, as a copy of it shares the cache.
             PLACE: [row.where.startswith(source.path or ""), row.where.removeprefix(source.path or "")],
         }

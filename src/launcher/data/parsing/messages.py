@@ -7,6 +7,7 @@ from functools import lru_cache
 from typing import Any
 
 from launcher.data.dialogue import Message
+from launcher.data.media.items import MARKER, Attachment
 from launcher.data.parsing.calls import read_call
 from launcher.data.parsing.fields import (
     is_empty,
@@ -20,6 +21,7 @@ from launcher.data.parsing.fields import (
     text,
     without_nulls,
 )
+from launcher.data.parsing.media import RowMedia, medium_of_part
 from launcher.data.rows import Dropped, Row
 from launcher.data.tally import Notice, Remarks
 from launcher.errors import Refusal
@@ -37,26 +39,12 @@ _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("tool", "function", "observation", "ipython", "function_response", "tool_response"), "tool"),
 }
-_MEDIA_FIELD = re.compile(r"(image|audio|video)s?(_(url|path|file)s?)?")
-_MEDIA_PART = re.compile(r"image|audio|video|file|document|inline_?data", re.IGNORECASE)
-_MEDIA = {"image": "an image", "audio": "audio", "video": "a video"}
+_MEDIA_PARTS = ("image", "image_url", "input_image", "audio", "audio_url", "input_audio")
 _BOOKKEEPING = ("signature", "thoughtsignature", "thought_signature", "cache_control", "annotations", "tool_use_id")
 _OF_A_PART = ("type", "thought", *_BOOKKEEPING)
 _INLINE_REASONING = re.compile(r"\s*<think>(.*?)</think>\s*", re.DOTALL)
 # The opening tag is often missing, as a model's prompt held it. A tag in quotes or in a sentence is only mentioned.
 _UNOPENED_REASONING = re.compile(r"""(?!.*<think>)(.*?)(?:(?<![ `'"])</think>|</think>(?=\n))\s*""", re.DOTALL)
-
-
-def drop_for_media(fields: dict[str, Any]) -> None:
-    for name, value in fields.items():
-        if (medium := _medium(name)) and not is_empty(value) and value is not False:
-            raise Dropped(f"{_MEDIA[medium]} in {name!r}, where only text is trained")
-
-
-@lru_cache(maxsize=1024)
-def _medium(name: str) -> str | None:
-    found = _MEDIA_FIELD.fullmatch(normal(name))
-    return found[1] if found else None
 
 
 def answer(content: str, reasoning: str = "", **others: Any) -> Message:
@@ -78,6 +66,7 @@ class _Parts:
     reasoning: str = ""
     calls: list[Any] = field(default_factory=list)
     results: list[Message] = field(default_factory=list)
+    media: tuple[Attachment, ...] = ()
 
 
 @dataclass
@@ -88,6 +77,7 @@ class MessageReader:
     row: Row
     field: str
     remarks: Remarks
+    media: RowMedia
 
     def read(self, item: Any) -> list[Message]:
         """Several where tools' results are parts of a user's message."""
@@ -104,7 +94,11 @@ class MessageReader:
         parts = self._parts(lookup(item, content[0]) if content else None, role)
         read = [outermost(item, name) for name in (*speaker, *content)]
         extras = {name: value for name, value in item.items() if name not in read and value is not None}
-        drop_for_media(extras)
+        listed, names = self.media.take(extras, self.row)
+        extras = {name: value for name, value in extras.items() if name not in names}
+        if listed:  # a message with a list of its own
+            (said,) = self.media.attach([Message(role, parts.text, media=parts.media)], listed, self.row)
+            parts.text, parts.media = said.content, said.media
         if extras:
             text(json.dumps(extras, ensure_ascii=False, default=str), self.row, self.field)
         trained = self._trained(extras, role)
@@ -112,11 +106,14 @@ class MessageReader:
             return [self._answer(parts, extras, trained, is_call=role == "call")]
         if parts.calls or parts.reasoning or any(extras.get(name) for name in _CALLS):
             raise self._refusal(f"a {role} message holds reasoning or a tool call, which only the assistant's can.")
-        said = Message(role, parts.text, extras=extras)
+        said = Message(role, parts.text, extras=extras, media=parts.media)
         return [*parts.results, said] if parts.text.strip() or not parts.results else parts.results
 
     def text_of(self, content: Any) -> str:
-        return self._parts(content, "system").text
+        parts = self._parts(content, "system")
+        if parts.media:
+            raise self._refusal(f"{self.field!r} has an image or a recording, which only a user's message can.")
+        return parts.text
 
     def _refusal(self, problem: str, *details: str) -> Refusal:
         return Refusal(f"{self.row.where}: {problem}", *details)
@@ -165,7 +162,7 @@ class MessageReader:
             spelled = structure(said.content)
             parts.text, calls = said.inline, spelled if isinstance(spelled, list) else [spelled]
         read = tuple(read_call(call, self.row, self.remarks) for call in calls)
-        return answer(parts.text, reasoning, calls=read, trained=trained, extras=extras)
+        return answer(parts.text, reasoning, calls=read, trained=trained, extras=extras, media=parts.media)
 
     def _parts(self, content: Any, role: str) -> _Parts:
         if isinstance(content, str):
@@ -189,20 +186,24 @@ class MessageReader:
         main = next((name for name in part if normal(name) not in ("thought", *_BOOKKEEPING)), "text")
         kind = normal(str(part.get("type") or main))
         holder = next((name for name in ("text", "value", "content", kind, main) if name in part), None)
-        for name in (kind, *(name for name in part if not is_empty(part[name]))):
-            if medium := (_MEDIA_PART.search if name == kind else _MEDIA_PART.match)(name):
-                raise Dropped(f"{_MEDIA.get(medium[0], 'a file')} in a message, where only text is trained")
+        if medium := medium_of_part(kind, part):
+            parts.text += MARKER
+            parts.media += (self.media.of_part(medium, part, self.row),)
+            if not is_empty(part.get("text")):
+                parts.text += text(part["text"], self.row, self.field)
+            return
         if kind in ("tool_use", "tool_call", "function_call", "functioncall"):
             parts.calls.append(part if "type" in part and kind not in part else part.get(kind, part.get(main)))
             return
-        if kind in ("function_response", "functionresponse") and isinstance(result := part.get(main), dict):
-            extras = {"name": result["name"]} if "name" in result else {}
-            parts.results.append(Message("tool", self._parts(result.get("response"), "tool").text, extras=extras))
+        if kind in ("function_response", "functionresponse") and isinstance(reply := part.get(main), dict):
+            extras = {"name": reply["name"]} if "name" in reply else {}
+            parts.results.append(Message("tool", self._parts(reply.get("response"), "tool").text, extras=extras))
             return
         if kind in ("tool_result", "tool_response"):
             holder = next((name for name in ("content", "text", "output", "result") if name in part), None)
             extras = {"tool_call_id": part["tool_use_id"]} if "tool_use_id" in part else {}
-            parts.results.append(Message("tool", self._parts(holder and part[holder], "tool").text, extras=extras))
+            result = self._parts(holder and part[holder], "tool")
+            parts.results.append(Message("tool", result.text, extras=extras, media=result.media))
         elif holder in (None, "type") or not (kind in (*_REASONINGS, *_CONTENTS, "refusal") or kind.endswith("text")):
             raise self._refusal(
                 f"a message has a part of the type {kind[:40]!r} with {quoted(part)}, in which no text is found.",
@@ -211,7 +212,8 @@ class MessageReader:
         elif kind in _REASONINGS or part.get("thought") is True:
             parts.reasoning += self._parts(part[str(holder)], "assistant").text
         else:
-            parts.text += self._parts(part[str(holder)], "user").text
+            inner = self._parts(part[str(holder)], "user")
+            parts.text, parts.media = parts.text + inner.text, parts.media + inner.media
         others = {name: value for name, value in part.items() if name != holder and normal(name) not in _OF_A_PART}
         if not self._trained(others, "assistant"):
             raise Dropped("part of a message marked not to be trained, where only whole turns can be")
@@ -228,7 +230,7 @@ def _is_bare_part(item: Any) -> bool:
 def is_part(item: Any) -> bool:
     """Whether it is a typed part of a message, rather than JSON of some other kind."""
     kind = str(item.get("type", "")) if isinstance(item, dict) else ""
-    return kind.endswith(("text", "tool_result")) or kind in ("image", "image_url", "input_image", "audio")
+    return kind.endswith(("text", "tool_result")) or kind in _MEDIA_PARTS
 
 
 def without_ignored(fields: dict[str, Any], source: Source) -> dict[str, Any]:

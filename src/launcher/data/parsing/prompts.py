@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 from launcher.data.dialogue import Message, Unanswered
 from launcher.data.parsing.columns import match_prompts
 from launcher.data.parsing.fields import is_empty, quoted, structure, text
-from launcher.data.parsing.messages import drop_for_media, without_ignored
+from launcher.data.parsing.media import RowMedia
+from launcher.data.parsing.messages import without_ignored
 from launcher.data.parsing.reading import Content, Reader, RowReader
 from launcher.data.rows import Dropped, Row
 from launcher.data.tally import Remarks
@@ -25,9 +26,10 @@ class Asked(NamedTuple):
 
 class _PromptRow(RowReader):
     def asked(self, default_system: str | None, tools: list[dict[str, Any]]) -> Asked:
-        drop_for_media({name: self.row.fields[name] for name in self.columns.unused(self.row.fields)})
+        self._take_media(self.columns.unused(self.row.fields))
         part = "messages" if "messages" in self.fields else "prompt"
         messages = self._messages(part, None) if part == "messages" else self._prompt()
+        messages = self.media.attach(messages, self.listed, self.row)
         # The answer that a dialogue ends on is the one that is expected, and the model must not see it.
         answers = []
         while messages and messages[-1].role == "assistant":
@@ -65,14 +67,15 @@ class PromptReader(Reader):
                 "Choose with data.prompt_field, and for the expected answer data.response_field.",
             )
         self.columns, self.source, self.context_separator = columns, source, context_separator
-        self.system, self.tools = system, tools
+        self.system, self.tools, self.media = system, tools, RowMedia(source)
 
     def asked(self, row: Row, remarks: Remarks) -> Asked:
         if self.source.ignore_fields:
             row = replace(row, fields=without_ignored(row.fields, self.source))
         own = match_prompts(list(row.fields), self.source)
         columns = own if own and own.required == self.columns.required else self.columns  # it may have more parts
-        reader = _PromptRow(row, columns, columns.fields, self.source, remarks, "last", self.context_separator)
+        settings = self.source, remarks, "last", self.context_separator, self.media
+        reader = _PromptRow(row, columns, columns.fields, *settings)
         return reader.asked(self.system, self.tools)
 
     def read(self, row: Row, remarks: Remarks) -> Content:

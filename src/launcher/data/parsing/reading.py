@@ -2,7 +2,7 @@
 
 import json
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from launcher.data.dialogue import Continuation, Dialogue, Document, Message, Tokenised, Unanswered
@@ -19,7 +19,8 @@ from launcher.data.parsing.fields import (
     text,
     without_nulls,
 )
-from launcher.data.parsing.messages import SPEAKERS, MessageReader, answer, drop_for_media, is_part, without_ignored
+from launcher.data.parsing.media import Listed, RowMedia
+from launcher.data.parsing.messages import SPEAKERS, MessageReader, answer, is_part, without_ignored
 from launcher.data.parsing.repeats import joined, without_prompt
 from launcher.data.parsing.tokenised import read_tokens
 from launcher.data.parsing.transcripts import NOTHING_SHARED, split_texts, split_turns, turns_of
@@ -44,6 +45,7 @@ class Reader:
         self.columns = detect(first, source, pairs)
         self.source, self.pairs, self.train_on, self.context_separator = source, pairs, train_on, context_separator
         self._shapes: dict[tuple[str, ...], tuple[Columns, list[str]]] = {}
+        self.media = RowMedia(source)
 
     def read(self, row: Row, remarks: Remarks) -> Content:
         if self.source.ignore_fields:
@@ -55,7 +57,7 @@ class Reader:
             self._shapes[names] = columns, columns.unused(names)
         columns, unused = self._shapes[names]
         remarks.unused_fields.update(name for name in unused if not is_empty(row.fields[name]))
-        settings = self.source, remarks, self.train_on, self.context_separator
+        settings = self.source, remarks, self.train_on, self.context_separator, self.media
         return RowReader(row, columns, columns.fields, *settings).read(unused)
 
 
@@ -70,16 +72,17 @@ class RowReader:
     remarks: Remarks
     train_on: str
     context_separator: str
+    media: RowMedia
+    listed: Listed = field(default_factory=dict)
 
     def read(self, unused: list[str]) -> Content:
         if "text" in self.fields:
-            if not (words := self._text("text")).strip():
-                raise Dropped("blank text")
-            return [Document(words, self.row.fields.get(CONTINUES, False))]
+            self._take_media(unused, drops=False)
+            return self._plain_text()
         if "input_ids" in self.fields:
             self._value("input_ids")
             return [read_tokens(self.row, self.fields)]
-        drop_for_media({name: self.row.fields[name] for name in unused})
+        self._take_media(unused)
         if is_false(label := self._value("label")):
             raise Dropped(f"a false {self.fields['label']}, which marks a bad answer")
         if str(label).strip() in ("0", "0.0"):  # it may as well number a class
@@ -100,6 +103,21 @@ class RowReader:
             raise Dropped("chosen equals rejected")
         return [chosen, rejected]
 
+    def _take_media(self, unused: list[str], drops: bool = True) -> None:
+        self.listed, names = self.media.take({name: self.row.fields[name] for name in unused}, self.row, drops)
+        self.remarks.unused_fields -= set(names)
+
+    def _plain_text(self) -> Content:
+        """Beside an image or a recording, it is the caption or the transcript. For a score, it is the question."""
+        words = self._text("text")
+        if self.listed and self.media.is_scored:
+            return [Unanswered(self.media.attach([Message("user", words)], self.listed, self.row))]
+        if not words.strip():
+            raise Dropped("blank text")
+        if self.listed:
+            return [self._dialogue([Message("user", ""), answer(words, trained=True)])]
+        return [Document(words, self.row.fields.get(CONTINUES, False))]
+
     def _from_whole_texts(self) -> Content:
         is_pair = "rejected" in self.fields
         chosen, rejected = map(self._text, ("chosen", "rejected") if is_pair else ("response", "unpreferred"))
@@ -110,6 +128,8 @@ class RowReader:
             return [self._dialogue(side) for side in split_turns(chosen_turns, rejected_turns)]
         if not (chosen.strip() and rejected.strip()):
             raise Dropped("blank response" if is_pair else NOTHING_SHARED)
+        if self.listed:
+            raise Dropped("no prompt to hold its image or recording")
         self.remarks.notices.add(Notice.SHARED_START)
         return split_texts(chosen, rejected)[: 1 + is_pair]
 
@@ -152,9 +172,9 @@ class RowReader:
             asked = messages.pop() if messages and messages[-1].role == "user" else Message("user", "")
             content = self.context_separator.join(filter(None, (asked.content, context)))
             messages.append(replace(asked, content=content))
-        if not messages:
+        if not messages and not self.listed:
             raise Dropped("blank prompt")
-        return self._history() + messages
+        return self._history() + (messages or [Message("user", "")])
 
     def _history(self) -> list[Message]:
         if is_empty(history := structure(self._value("history"))):
@@ -201,6 +221,7 @@ class RowReader:
         return reply
 
     def _dialogue(self, messages: list[Message]) -> Dialogue:
+        messages = self.media.attach(messages, self.listed, self.row)
         answers = [index for index, message in enumerate(messages) if message.role == "assistant"]
         if not answers:
             raise Dropped("no assistant turn")
@@ -229,7 +250,7 @@ class RowReader:
 
     def _system(self) -> str:
         if isinstance(parts := self._value("system"), list) and all(map(is_part, parts)):
-            return MessageReader(self.source, self.row, self.fields["system"], self.remarks).text_of(parts)
+            return MessageReader(self.source, self.row, self.fields["system"], self.remarks, self.media).text_of(parts)
         return self._text("system")
 
     def _tools(self) -> list[dict[str, Any]] | None:
@@ -251,7 +272,7 @@ class RowReader:
         value, field = self._value(part), self.fields[part]
         if isinstance(value, str):
             value = self._from_cell(value, field, role_of_text)
-        reader = MessageReader(self.source, self.row, field, self.remarks)
+        reader = MessageReader(self.source, self.row, field, self.remarks, self.media)
         items = value if isinstance(value, list) else [value]
         if role_of_text and items and all(is_part(item) for item in items):
             items = [{self.source.role_field or "role": role_of_text, self.source.content_field or "content": items}]

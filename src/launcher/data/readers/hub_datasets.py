@@ -1,11 +1,12 @@
 """Data sets that the `datasets` library reads: on the hub, downloaded from it, or written by `save_to_disk`."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from launcher.compat.datasets import fingerprint_of
+from launcher.data.readers.tables import arrow_places
 from launcher.data.rows import OpenedSource, Row
 from launcher.errors import Refusal
 from launcher.files import matching
@@ -68,10 +69,30 @@ def open_dataset(name: str, source: Source) -> OpenedSource:
     is_unasked = others and not source.config and not source.files
     return OpenedSource(
         fingerprint_of(dataset),
-        lambda _: (Row(record, name, number, "row", typed=True) for number, record in enumerate(dataset, 1)),
+        lambda _: _rows(dataset, name, is_whole=bool(re.fullmatch(r"[\w.]*", source.split or ""))),
         (f"Read the subset {dataset.config_name}. data.config chooses {listed(others)}.",) if is_unasked else (),
         class_names(dataset.features),
     )
+
+
+def _media_features(feature: Any) -> Iterator[Any]:
+    import datasets
+
+    if isinstance(feature, datasets.Image | datasets.Audio | datasets.Video):
+        yield feature
+    inner = feature.values() if isinstance(feature, dict) else feature if isinstance(feature, list) else []
+    for each in [*inner, *filter(None, [getattr(feature, "feature", None)])]:
+        yield from _media_features(each)
+
+
+def _rows(dataset: Any, name: str, is_whole: bool) -> Iterator[Row]:
+    """Images and recordings come as their files' bytes or paths. `is_whole` is false for a slice of a split."""
+    media = list(_media_features(dataset.info.features))
+    for feature in media:
+        feature.decode = False
+    places = arrow_places([each["filename"] for each in dataset.cache_files] if media and is_whole else [])
+    for number, record in enumerate(dataset, 1):
+        yield Row(record, name, number, "row", typed=True, in_table=next(places, None))
 
 
 def _card(folder: Path) -> dict[str, Any]:

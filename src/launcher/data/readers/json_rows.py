@@ -90,11 +90,17 @@ def _unwrapped(wrapper: dict[str, Any], name: str, understands: Understands) -> 
     return wrapper[tables[0]] if tables else wrapper
 
 
+def _line(file: IO[str]) -> str:
+    """An object may be longer than any text, for the photos that it holds as data URLs."""
+    text = file.readline(LARGEST_ROW + 1)
+    return text + file.readline(_READ_WHOLE) if text.startswith("{") and not text.endswith("\n") else text
+
+
 def _values(file: IO[str], name: str) -> Iterator[tuple[int, Any]]:
     """Each outermost value with its line: a line at a time, up to the first that is not whole by itself."""
-    for line, text in enumerate(iter(lambda: file.readline(LARGEST_ROW + 1), ""), 1):
+    for line, text in enumerate(iter(lambda: _line(file), ""), 1):
         try:
-            values = _parse(text, name, line) if len(text) <= LARGEST_ROW else None
+            values = _parse(text, name, line) if len(text) <= LARGEST_ROW or text.endswith("\n") else None
         except json.JSONDecodeError:
             values = None
         if values is None:

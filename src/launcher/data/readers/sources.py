@@ -16,6 +16,7 @@ from launcher.data.readers.csv_rows import csv_rows
 from launcher.data.readers.data_files import find_files, kind_of, named_files
 from launcher.data.readers.hub_datasets import is_hub_folder, is_saved_dataset, open_dataset, parquet_class_names
 from launcher.data.readers.json_rows import json_rows
+from launcher.data.readers.tables import parquet_rows
 from launcher.data.rows import CONTINUES, LARGEST_ROW, OpenedSource, Row, Understands
 from launcher.decoding import DAMAGED, guess_encoding, open_text
 from launcher.errors import Refusal, first_line
@@ -144,7 +145,7 @@ def _file_rows(path: Path, encoding: str | None, understands: Understands) -> It
     kind, name = kind_of(path), str(path)
     with _reading(path):
         if kind == "parquet":
-            yield from _parquet_rows(path)
+            yield from parquet_rows(path)
             return
         with open_text(path, encoding, _ENCODING_FIX) as file:
             if kind == "text":
@@ -162,10 +163,3 @@ def _text_rows(file: IO[str], name: str) -> Iterator[Row]:
         following = file.read(_TEXT_PIECE) + file.readline(_TEXT_PIECE)
         yield Row({"text": piece, CONTINUES: bool(following)}, name, line)
         line, piece = line + piece.count("\n"), following
-
-
-def _parquet_rows(path: Path) -> Iterator[Row]:
-    from pyarrow.parquet import ParquetFile
-
-    records = (record for batch in ParquetFile(path).iter_batches(256) for record in batch.to_pylist())
-    return (Row(record, str(path), number, "row", typed=True) for number, record in enumerate(records, 1))

@@ -90,6 +90,10 @@ class StepSource(ABC):
     def step(self, number: int) -> Selection:
         """The examples of a step, counted from 1."""
 
+    def upcoming(self, number: int) -> Selection | None:
+        """What `step` will give next, if that is known without changing anything. Its files are then read early."""
+        return None
+
     def largest(self) -> Selection:
         """Examples that can fill a micro-batch as full as any step will. The plan and the trial step go by these."""
         return self.examples

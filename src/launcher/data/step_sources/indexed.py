@@ -24,3 +24,7 @@ class Indexed(StepSource):
 
     def step(self, number: int) -> Selection:
         return self.examples.take(self.order.step(number))
+
+    def upcoming(self, number: int) -> Selection | None:
+        is_unchanged = type(self).step is Indexed.step  # a subclass may make other examples of these
+        return self.step(number) if is_unchanged and number <= self.total_steps else None

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from launcher.compat.torch import FakeTensor
 from launcher.kernels.fused.base import TRIAL_TOKENS, Fusion, Trial, compiled, differentiated, twin_of
 from launcher.models.forward import wrap_forward
+from launcher.models.towers import outside_towers
 from launcher.models.work import stand_in
 
 Activation = Callable[[Tensor], Tensor]
@@ -65,7 +66,7 @@ class GatedMlp(Fusion):
 
     def attach(self, model: Any) -> bool:
         self.kinds: dict[tuple[type, type, int], Any] = {}
-        for module in filter(_is_gated, model.modules()):
+        for module in filter(_is_gated, outside_towers(model)):
             kind = type(module), type(module.act_fn), module.gate_proj.out_features
             # One activation for all of a kind, so that it is compiled once.
             first = self.kinds.setdefault(kind, _without_weights(module))

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from launcher.compat.torch import FakeTensor
 from launcher.kernels.fused.base import TRIAL_TOKENS, Fusion, Trial, compiled, differentiated, twin_of
 from launcher.models.forward import wrap_forward
+from launcher.models.towers import outside_towers
 from launcher.models.work import stand_in
 
 
@@ -83,7 +84,7 @@ class Norms(Fusion):
 
     def attach(self, model: Any) -> bool:
         self.kinds: dict[tuple[type, int, str], tuple[nn.Module, _Form | None]] = {}
-        for module in model.modules():
+        for module in outside_towers(model):
             if width := _width(module):
                 if (kind := (type(module), width, module.extra_repr())) not in self.kinds:
                     self.kinds[kind] = twin_of(module), _form_of(module, width)

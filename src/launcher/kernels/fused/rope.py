@@ -14,6 +14,7 @@ from launcher.compat.torch import FakeTensor
 from launcher.compat.transformers import with_global
 from launcher.kernels.fused.base import TRIAL_TOKENS, Fusion, Trial, compiled, differentiated
 from launcher.models.forward import is_wrapped, replace_forward
+from launcher.models.towers import outside_towers
 from launcher.models.work import stand_in
 
 Rotate = Callable[..., tuple[Tensor, Tensor]]
@@ -77,7 +78,7 @@ class Rope(Fusion):
 
     def attach(self, model: Any) -> bool:
         self.kinds: set[tuple[Rotate, int]] = set()
-        for module in model.modules():
+        for module in outside_towers(model):
             # The copy would take the place of a wrapper that is there already.
             rotate = None if is_wrapped(module) else _rotation_in(module)
             forward = rotate and with_global(type(module).forward, _NAME, partial(self._rotate, rotate))

@@ -2,6 +2,7 @@
 
 import copy
 import re
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import torch
 import transformers
 from accelerate import init_empty_weights
-from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, GenerationConfig
+from transformers import AutoModelForCausalLM, GenerationConfig
 
 from launcher.compat.transformers import optional_weight_patterns
 from launcher.errors import Refusal, first_line
@@ -17,21 +18,16 @@ from launcher.models.blocks import find_blocks
 from launcher.models.loading.deferred import Stored, as_parameter, materialise, value_of
 from launcher.models.loading.prequantized import dequantised
 from launcher.models.loading.stored import for_model, mapped_tensors
-from launcher.models.towers import drop_towers
+from launcher.models.towers import drop_towers, whole_class
 
 transformers.logging.disable_progress_bar()  # mapping a file takes no time worth a bar
-
-
-def has_whole_class(config: Any) -> bool:
-    """Whether transformers has a class for this checkpoint with its towers."""
-    return type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
 
 
 def auto_class(config: Any, whole: bool = False) -> Any:
     """The causal class where there is one, which for some multimodal checkpoints is their language model alone."""
     is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     is_causal |= "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or {})
-    return AutoModelForImageTextToText if has_whole_class(config) and (whole or not is_causal) else AutoModelForCausalLM
+    return (whole_class(config) if whole or not is_causal else None) or AutoModelForCausalLM
 
 
 def build(config: Any, dtype: torch.dtype, trust_remote_code: bool, whole: bool = False, **options: Any) -> Any:
@@ -58,14 +54,15 @@ def load_mapped(
     trust_remote_code: bool,
     towers: bool = True,
     head: bool = True,
+    media: Collection[str] = (),
 ) -> Any:
     """A model whose parameters are views of its files, in their stored dtype, with buffers made for `dtype`.
 
     What has to be converted is deferred. So each rank can cast, quantise and shard one block at a time, and ranks on
-    a node share one page cache.
+    a node share one page cache. Without `towers`, only those of the `media` are loaded.
     """
     with init_empty_weights(include_buffers=False), torch.random.fork_rng(devices=[]):  # adapters start from the seed
-        model = build(config, dtype, trust_remote_code)
+        model = build(config, dtype, trust_remote_code, whole=bool(media))
     found = for_model(dequantised(mapped_tensors(folder), config, dtype), model)
     missing = model.state_dict().keys() - found.keys()
     for name, stored in found.items():
@@ -75,7 +72,7 @@ def load_mapped(
         missing -= {name for name, each in model.named_parameters() if each is weight}
         model.get_output_embeddings().weight = torch.nn.Parameter(torch.zeros(1, dtype=dtype).expand(weight.shape))
     if not towers:
-        drop_towers(model)
+        drop_towers(model, kept=media)
     optional, needed = optional_weight_patterns(model), model.state_dict()
     missing = {
         name

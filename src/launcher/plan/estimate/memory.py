@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property
 
+from launcher.data.media.read_ahead import AHEAD
 from launcher.models.loading.place import DTYPES
 from launcher.optimizers import Optimizer
 from launcher.plan.estimate.sampling import VLLM_RAM, SamplingLoad
@@ -257,6 +258,9 @@ class MemoryModel:
     def host(self, ranks: int, device_bytes: int, activations: int = 0) -> Parts:
         """One node's RAM. On a CPU, `device_bytes` is part of it, and has the offloaded `activations` in it."""
         pages = {"activations": activations} if activations and not self._on_cpu else {}
+        # Those that are decoded ahead, each beside the processor's copy, and the pinned one on its way to a card.
+        if decoded := ranks * self.workload.input_bytes * (2 * AHEAD[self.device_type] + (0 if self._on_cpu else 2)):
+            pages["decoding"] = decoded
         offloaded = ranks * self._resident[1]
         training = offloaded + device_bytes if self._on_cpu else offloaded
         ended = (ranks - 1) * _WORKER_RAM[self.device_type]  # only one rank stays to write the result

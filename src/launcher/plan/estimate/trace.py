@@ -39,7 +39,7 @@ class Trace:
     block: float
     """On top of what is kept, in a block's backward pass."""
     tail: float
-    """The peak once the blocks are done, as the embeddings get their gradient."""
+    """The peak while no block holds anything: as the embeddings get their gradient, or as a frozen tower runs."""
     largest: Allocation
     work: dict[str, Work] = field(default_factory=dict)
     """Of the forward pass of the `blocks` that can be checkpointed, of the chunked `head`, and of the `rest`."""
@@ -91,8 +91,8 @@ def _flowing(values: Any) -> list[Tensor]:
 class _Watcher:
     """Notes what is live as the passes enter and leave each block."""
 
-    def __init__(self, counter: AllocationCounter) -> None:
-        self.counter = counter
+    def __init__(self, counter: AllocationCounter, has_towers: bool) -> None:
+        self.counter, self.has_towers, self.towers_peak = counter, has_towers, 0
         self.saved: dict[nn.Module, int] = {}
         self.kept: dict[nn.Module, int] = {}
         self.last: nn.Module | None = None
@@ -104,6 +104,8 @@ class _Watcher:
         if torch.is_grad_enabled():
             self.entered = self.counter.live
             flowing = _flowing(inputs)
+            if self.last is None and self.has_towers:
+                self.towers_peak = max(self.towers_peak, self.counter.restart_peak())
             if self.last is None and flowing:
                 flowing[0].register_hook(self._blocks_done)
 
@@ -147,7 +149,11 @@ class _Bookkeeper:
 
 
 def trace_pass(
-    root: nn.Module, make_batch: Callable[[], Any], blocks: list[nn.Module], every_block: list[nn.Module]
+    root: nn.Module,
+    make_batch: Callable[[], Any],
+    blocks: list[nn.Module],
+    every_block: list[nn.Module],
+    has_towers: bool = False,
 ) -> Trace:
     """Call it in fake mode. `blocks` can be checkpointed. One listed several times stands for that many like it."""
     for parameter in root.parameters():
@@ -155,7 +161,7 @@ def trace_pass(
             parameter.grad = torch.empty_like(parameter)
     grads = [parameter.grad for parameter in root.parameters() if parameter.grad is not None]
     counter = AllocationCounter([*root.parameters(), *root.buffers(), *grads])
-    watcher, bookkeeper = _Watcher(counter), _Bookkeeper(counter.ledger, Counter(every_block))
+    watcher, bookkeeper = _Watcher(counter, has_towers), _Bookkeeper(counter.ledger, Counter(every_block))
     observers: list[tuple[Any, list[nn.Module]]] = [(watcher, blocks), (bookkeeper, every_block)]
     hooks = [
         hook
@@ -180,7 +186,7 @@ def trace_pass(
         outside=held - sum(watcher.saved.values()),
         loss=watcher.loss_peak - held,
         block=max(blocks_peak, watcher.forward_peak) - held,
-        tail=tail,
+        tail=max(tail, watcher.towers_peak),
         largest=counter.largest,
         work=counter.ledger.parts,
     )

@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from launcher.data.media.items import Media
 from launcher.plan.schema import SamplingPlan
 from launcher.rl.weights import Weights
 from launcher.spec.schema import Spec
@@ -17,6 +18,7 @@ class Request(NamedTuple):
     ids: tuple[int, ...]
     max_tokens: int
     seed: tuple[int, ...]
+    media: tuple[Media, ...] = ()
 
 
 class Completion(NamedTuple):

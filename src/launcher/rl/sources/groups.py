@@ -18,6 +18,7 @@ from launcher.rl.families import Rated, as_examples, with_gradient
 from launcher.rl.log import write_rollouts
 from launcher.rl.rollouts import Player, Rollout
 from launcher.rl.sources.base import EVALUATION, Sampled, length_metrics
+from launcher.run.evaluation import REWARD
 
 Groups = list[list[Rollout]]
 
@@ -59,8 +60,8 @@ class ScoredGroups(Sampled):
                 place: Problem.of(example.fields, self.policy.where(prompts, place), (*seed, place))
                 for place, example in examples.items()
             }
-            ids = {place: example.sequences[0].ids.tolist() for place, example in examples.items()}
-            return self.player.groups(problems, ids, size, step, self.total_steps)
+            tokens = {place: self.turns.exact(example.sequences[0]) for place, example in examples.items()}
+            return self.player.groups(problems, tokens, size, step, self.total_steps)
 
         return self.shared_out(range(len(prompts)), sample)
 
@@ -85,7 +86,7 @@ class ScoredGroups(Sampled):
 
     def _reward_metrics(self, groups: Groups) -> dict[str, float]:
         rollouts = [each for group in groups for each in group]
-        metrics = _means(("reward", self._reward(each)) for each in rollouts)
+        metrics = _means((REWARD, self._reward(each)) for each in rollouts)
         metrics |= _means((f"reward_{name}", value) for each in rollouts for name, value in each.rewards.items())
         metrics |= _means((f"logged_{name}", value) for group in groups for name, value in group[0].logged.items())
         if self.rl.tools or self.rl.environment:
@@ -126,9 +127,9 @@ class ScoredGroups(Sampled):
 
     def evaluate(self, held_out: Selection, means: Callable[[Selection], dict[str, float]]) -> dict[str, float]:
         metrics = self._reward_metrics(self._sample(held_out, self.rl.eval_samples, EVALUATION))
-        if "reward" not in metrics:
+        if REWARD not in metrics:
             raise StepFailed(
                 "no reward gives a verdict on any held-out prompt.", "Mend the rewards, or set eval.size=0."
             )
         # Whatever keeps the best checkpoint, or runs out of patience, goes by the lowest loss.
-        return {"loss": -metrics["reward"], **metrics}
+        return {"loss": -metrics[REWARD], **metrics}

@@ -7,18 +7,18 @@ from collections.abc import Callable
 
 import numpy as np
 
-from launcher.data.examples import Example
+from launcher.data.examples import Example, Tokens
 from launcher.data.step_sources.base import Selection
 from launcher.rl.log import write_rollouts
 from launcher.rl.rollouts import Rollout
 from launcher.rl.sources.base import EVALUATION, Sampled, length_metrics
 
 
-def _prompt(example: Example) -> list[int]:
+def _prompt(example: Example) -> Tokens:
     """All before its last response."""
     (sequence,) = example.sequences
-    ids: list[int] = sequence.ids[: sequence.response_start if sequence.loss_mask.any() else None].tolist()
-    return ids
+    end = sequence.response_start if sequence.loss_mask.any() else None
+    return sequence._replace(ids=sequence.ids[:end], loss_mask=sequence.loss_mask[:end])
 
 
 class StudentSamples(Sampled):
@@ -30,7 +30,10 @@ class StudentSamples(Sampled):
         places = np.flatnonzero(np.diff(counts)).tolist()
 
         def sample(own: list[int]) -> dict[int, Rollout]:
-            rollouts = [Rollout.after(_prompt(examples[place]), (self.spec.train.seed, step, place)) for place in own]
+            rollouts = [
+                Rollout.after(self.turns.exact(_prompt(examples[place])), (self.spec.train.seed, step, place))
+                for place in own
+            ]
             completions = self.engine.generate([each.request(self.sampling.max_tokens) for each in rollouts])
             for rollout, completion in zip(rollouts, completions, strict=True):
                 rollout.add_turn(completion, self.turns)

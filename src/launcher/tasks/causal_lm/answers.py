@@ -9,11 +9,14 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from launcher.data.batch import collate
 from launcher.data.examples import Tokens
 from launcher.kernels.mixers import find_mixers
 from launcher.models.tokenizer import load_tokenizer, stop_tokens
+from launcher.models.with_loss import to_device
 from launcher.spec.schema import Spec
 from launcher.tasks.causal_lm.inputs import prepare_data
+from launcher.tasks.causal_lm.task import CausalLM
 from launcher.tasks.protocol import Task
 
 if TYPE_CHECKING:
@@ -31,14 +34,21 @@ def _batches(lengths: list[int], budget: int, most: int) -> Iterator[list[int]]:
         waiting = waiting[count:]
 
 
-def _generate(options: dict[str, Any], model: Any, prompts: list[list[int]]) -> dict[str, Tensor]:
+def _left_padded(prompts: list[Tokens], task: CausalLM, pad: int) -> dict[str, Any]:
+    """The model's inputs. Any idle sequence comes last."""
+    inputs = (task.media.collator(prompts) if task.media else collate(prompts, packed=False))["inputs"]
+    is_real = inputs["attention_mask"].bool()
+    by_token = ["input_ids", "attention_mask", *(name for name in inputs if name.endswith("token_type_ids"))]
+    for name in by_token:
+        empty = torch.full_like(inputs[name], pad if name == "input_ids" else 0)
+        inputs[name] = empty.masked_scatter(is_real.flip(1), inputs[name][is_real])
+    return inputs
+
+
+def _generate(options: dict[str, Any], model: Any, inputs: dict[str, Any]) -> dict[str, Tensor]:
     """It takes the place of the loss, so that sharded weights are gathered as in any pass."""
-    width, pad, device = max(map(len, prompts)), options["pad_token_id"], options["device"]
-    ids = torch.tensor([[pad] * (width - len(each)) + each for each in prompts], device=device)
-    mask = torch.tensor([[0] * (width - len(each)) + [1] * len(each) for each in prompts], device=device)
-    settings = {name: value for name, value in options.items() if name != "device"}
-    found = model.policy.generate(input_ids=ids, attention_mask=mask, **settings)
-    return {"loss": ids.new_zeros(()), "ids": found[:, width:]}
+    found = model.policy.generate(**inputs, **options)
+    return {"loss": found.new_zeros(()), "ids": found[:, inputs["input_ids"].shape[1] :]}
 
 
 def _to_answer(task: Task, spec: Spec, stops: list[int]) -> list[Tokens]:
@@ -60,28 +70,34 @@ def _to_answer(task: Task, spec: Spec, stops: list[int]) -> list[Tokens]:
     return [each for each in sequences if not is_cut(each) and not is_plain_text(each)]
 
 
-def answers(task: Task, strategy: Strategy, heartbeat: Callable[[], None]) -> list[dict[str, str]]:
+def answers(task: CausalLM, strategy: Strategy, heartbeat: Callable[[], None]) -> list[dict[str, str]]:
     """Each example's `prompt`, its `expected` last response, and the model's `answer`."""
     spec, group, root = strategy.plan.spec, strategy.group, strategy.root
     tokenizer = load_tokenizer(spec.model)
     stops = tokenizer.convert_tokens_to_ids(stop_tokens(spec.model, tokenizer))
     if not (sequences := _to_answer(task, spec, stops)):
         return []
-    prompts = [each.ids[: each.response_start].tolist() for each in sequences]
+    ends = [each.response_start for each in sequences]
+    prompts = [
+        each._replace(ids=each.ids[:end], loss_mask=each.loss_mask[:end])
+        for each, end in zip(sequences, ends, strict=True)
+    ]
     options = {"max_new_tokens": spec.eval.max_tokens, "do_sample": False, "num_beams": 1, "repetition_penalty": 1.0}
     options |= {"eos_token_id": stops, "pad_token_id": tokenizer.eos_token_id, "use_cache": True}
-    options |= {"synced_gpus": strategy.mesh.shard > 1, "device": group.device.torch}  # type: ignore[dict-item]
+    options |= {"synced_gpus": strategy.mesh.shard > 1}
     # Recurrent layers would take padding in.
     most = 1 if find_mixers(root.model.policy) else min(_MOST_AT_ONCE, -(-len(prompts) // group.size))
-    budget = min(rank.micro_batch_tokens for rank in strategy.plan.ranks) * 4  # no activations are kept
-    batches = list(_batches([len(each) + spec.eval.max_tokens for each in prompts], budget, most))
+    # No activations are kept, but a tower needs what it does in training.
+    budget = min(rank.micro_batch_tokens for rank in strategy.plan.ranks) * (1 if task.media else 4)
+    batches = list(_batches([len(each.ids) + spec.eval.max_tokens for each in prompts], budget, most))
     batches += batches[-1:] * (-len(batches) % group.size)  # sharded ranks must keep in step
 
     said, loss, root.loss = dict[int, str](), root.loss, partial(_generate, options)
     strategy.module.eval()
     for batch in batches[group.rank :: group.size]:
-        found = strategy.evaluate([prompts[index] for index in batch])["ids"].tolist()
-        for index, ids in zip(batch, found, strict=True):
+        inputs = _left_padded([prompts[index] for index in batch], task, tokenizer.eos_token_id)
+        found = strategy.evaluate(to_device(inputs, group.device.torch))["ids"].tolist()
+        for index, ids in zip(batch, found[: len(batch)], strict=True):
             end = next((at for at, token in enumerate(ids) if token in stops), len(ids))
             said[index] = tokenizer.decode(ids[:end], skip_special_tokens=True)
         heartbeat()
@@ -93,7 +109,7 @@ def answers(task: Task, strategy: Strategy, heartbeat: Callable[[], None]) -> li
 
     return [
         {
-            "prompt": text(prompts[index]),
+            "prompt": text(prompts[index].without_media().ids.tolist()),
             "expected": text([token for token in each.ids[each.response_start :].tolist() if token not in stops]),
             "answer": said[index],
         }

@@ -14,7 +14,7 @@ from launcher.models.fp32_weights import hold_frozen_ones_in_fp32
 from launcher.models.heads import head_of
 from launcher.models.loading.load import load_mapped
 from launcher.models.partial import train_only
-from launcher.models.towers import language_modules
+from launcher.models.towers import reached_modules, tower_modules
 from launcher.models.vocabulary import has_tied_head, resize_vocabulary, untie_head, vocabulary_size
 from launcher.spec.schema import Spec
 from launcher.tasks.causal_lm.model import LanguageModel
@@ -27,7 +27,9 @@ def mapped_loader(spec: Spec, dtype: torch.dtype) -> Loader:
     def load(name: str, revision: str | None) -> Any:
         folder, trusted = hub.snapshot(name, revision, weights=True), spec.model.trust_remote_code
         config = for_training(read_config(folder, trusted), spec.model)
-        return load_mapped(folder, config, dtype, trusted, towers=False, head=head_of(spec).predicts_tokens)
+        return load_mapped(
+            folder, config, dtype, trusted, towers=False, head=head_of(spec).predicts_tokens, media=spec.model.media
+        )
 
     return load
 
@@ -38,8 +40,8 @@ def copies_reference(spec: Spec) -> bool:
 
 
 def _train_all_weights(model: Any, spec: Spec) -> None:
-    """Those of the language model, or as many as `model.train_only` names."""
-    reached = set(language_modules(model).values())
+    """Those of the language model and of any trained towers, or as many as `model.train_only` names."""
+    reached = set(reached_modules(model, spec.model.trained_towers).values())
     for module in model.modules():
         for parameter in module.parameters(recurse=False):
             parameter.requires_grad_(module in reached and parameter.is_floating_point())
@@ -76,7 +78,7 @@ def build_language_model(
             untie_head(model)
         head.build(model, classes, Path(model.name_or_path) if weights else None)
         if with_adapters:
-            adapters.add_adapters(model, spec.lora, with_reference)
+            adapters.add_adapters(model, spec.lora, with_reference, spec.model.trained_towers)
             call_projections(model)
             if adapter and weights:
                 adapter.fill(model, [adapters.TRAINED, adapters.REFERENCE] if with_reference else [adapters.TRAINED])
@@ -99,4 +101,6 @@ def build_language_model(
         reference.requires_grad_(False)
     model = LanguageModel(policy, reference, packed, chunked and head.predicts_tokens, spec.model.router_loss)
     model.adapted, model.common_words = adapters.lora_layers(policy), min(own_rows)
+    if spec.model.media:
+        model.towers = {module for each in (policy, reference) if each for module in tower_modules(each)}
     return model

@@ -57,7 +57,8 @@ def refuse_trained_examples(corpus: Corpus, spec: Spec, of_run: Corpus, run_spec
     length = max(1, min(spec.data.max_length, run_spec.data.max_length) - _CLOSING)
 
     def start(example: Example) -> bytes:
-        return example.sequences[0].ids[:length].tobytes()
+        sequence = example.sequences[0]
+        return sequence.ids[:length].tobytes() + "".join(each.digest for each in sequence.media).encode()
 
     unseen = set() if run_spec.eval.is_named else set(map(start, of_run.eval))
     if trained := sum(start(example) not in unseen for example in corpus.eval):

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from launcher.data.batch import Batch, collate
 from launcher.data.examples import Example, Tokens
+from launcher.data.media.samples import short_sample
 from launcher.models.with_loss import to_device
 from launcher.plan.estimate.memory import EXCERPT_TOKENS, EXCERPTS
 from launcher.plan.schema import Plan
@@ -32,7 +33,7 @@ def excerpts(examples: Sequence[Example], length: int) -> list[NDArray[np.int32]
         index, ids = number * len(examples) // EXCERPTS, np.empty(0, np.int32)
         while len(ids) < length:
             sequences = examples[index].sequences
-            sequence = sequences[number % len(sequences)]
+            sequence = sequences[number % len(sequences)].without_media()
             end = max(np.flatnonzero(sequence.loss_mask), default=len(sequence.ids)) + 1  # a prompt has no targets
             ids = np.concatenate([sequence.ids[:end], ids])
             index = (index + 1) % len(examples)
@@ -47,6 +48,21 @@ def _bits(plan: Plan) -> int:
     if plan.device_type == "cuda" and plan.spec.method == "qlora":  # a card and a CPU round NF4's scales differently
         return SIGNIFICANT_BITS["bf16"]
     return min(bits, SIGNIFICANT_BITS["fp16"]) if plan.device_type == "cuda" and plan.spec.speed.tf32 else bits
+
+
+def _outputs_with_media(task: CausalLM, strategy: Strategy) -> dict[str, Any]:
+    """On a made-up image or recording, so that none of the user's is kept. The text behind it is what is compared."""
+    assert task.media
+    encoder, kinds = task.media.encoder, task.spec.model.media
+    sample = short_sample(kinds)
+    prompt = sample.tokens(encoder)
+    loss_mask = np.arange(len(prompt.ids)) >= prompt.media[-1].end
+    if encoder.scored:
+        loss_mask = encoder.scored.last_token(prompt.ids)
+    batch = task.media.collator([prompt._replace(loss_mask=loss_mask)])
+    batch["positions"] = task.head.read_positions(batch["positions"])
+    values = strategy.evaluate(to_device(batch, strategy.group.device.torch))["values"].float().flatten().tolist()
+    return {"kinds": kinds, "text": encoder.chat.prompt(sample.messages), "ids": prompt.ids.tolist(), "values": values}
 
 
 def record_outputs(task: CausalLM, strategy: Strategy) -> Outputs:
@@ -70,7 +86,8 @@ def record_outputs(task: CausalLM, strategy: Strategy) -> Outputs:
         batch["positions"] = head.read_positions(batch["positions"])
         batch = to_device(task.context.split(batch) if task.context else batch, strategy.group.device.torch)
         values += strategy.evaluate(batch)["values"].float().view(len(chosen), -1).tolist()
+    with_media = _outputs_with_media(task, strategy) if task.media else None
     strategy.end_evaluation()
     strategy.module.train()
     root.loss = loss
-    return Outputs([each.ids.tolist() for each in sequences], values, _bits(plan))
+    return Outputs([each.ids.tolist() for each in sequences], values, _bits(plan), with_media)

@@ -33,6 +33,7 @@ from launcher.spec.schema import Spec
 from launcher.tasks.causal_lm.inputs import find_corpus
 
 _SCRATCH = ".proof"
+_MADE_UP = {"image": "a made-up image", "audio": "a made-up recording"}
 
 
 def _classes(plan: Plan) -> tuple[str, ...]:
@@ -49,6 +50,7 @@ def _write_small_files(trained: TrainedModel, dtype: torch.dtype, target: Path) 
     write_config(trained, dtype, target)
     write_generation_config(trained.blueprint, target)
     write_tokenizer(trained.blueprint.inputs, target)
+    trained.blueprint.inputs.write_processor(target)
 
 
 def _adapter_verdict(code: AdapterCode, trial: Trial, scratch: Path) -> Verdict | None:
@@ -78,11 +80,12 @@ def _passed(blueprint: Blueprint, trial: Trial, verdict: Verdict) -> Loading:
         )
     if not trial.outputs:
         return Loading(verdict.code, "It loads in stock libraries. Its checkpoint has no outputs to compare it with.")
-    what = blueprint.head.output_name
+    what, media = blueprint.head.output_name, trial.outputs.with_media
+    also = f" and on a prompt with {' and '.join(_MADE_UP[kind] for kind in media['kinds'])}" if media else ""
     return Loading(
         verdict.code,
         f"Loaded in stock libraries as its card says, it gives the run's own {what} on {len(trial.outputs.ids)} "
-        f"excerpts of the data (mean gap {verdict.gap:.1g}).",
+        f"excerpts of the data{also} (mean gap {verdict.gap:.1g}).",
     )
 
 
@@ -119,6 +122,7 @@ def write_result(folder: RunFolder, plan: Plan, checkpoint: Path, target: Path) 
     write_adapter(trained, plan.working_dir, target)
     write_generation_config(blueprint, target)
     write_tokenizer(blueprint.inputs, target)
+    blueprint.inputs.write_processor(target)
     code = AdapterCode(blueprint, trained.trained_in, rows, _base_line(folder, plan.spec))
     trial = _trial(blueprint, checkpoint, target, spare_ram)
     if verdict := _adapter_verdict(code, trial, target.with_name(_SCRATCH)):

@@ -5,11 +5,11 @@ from typing import Any
 from launcher.kernels.mixers import missing_kernels
 from launcher.models.blocks import find_blocks
 from launcher.models.experts import fused_experts
-from launcher.models.loading.load import empty_model, has_whole_class
+from launcher.models.loading.load import empty_model
 from launcher.models.loading.place import DTYPES
 from launcher.models.loading.prequantized import stored_format
 from launcher.models.quantize import FORMATS
-from launcher.models.towers import is_multimodal
+from launcher.models.towers import is_multimodal, whole_class
 from launcher.plan.estimate.memory import EXCERPT_TOKENS, EXCERPTS, PROCESS_BYTES, SHARD_BYTES
 from launcher.plan.workload import Workload
 from launcher.spec.schema import Spec
@@ -60,7 +60,10 @@ def note_loading(workload: Workload, spec: Spec, config: Any, model: Any) -> Non
             )
         elif spec.lora.experts is False and fused_experts(model):
             workload.assumptions.append("The experts are frozen. lora.experts=true adapts them too.")
-    if is_multimodal(config) and has_whole_class(config):
+    if spec.model.media:
+        if not spec.model.train_towers:
+            workload.assumptions.append("The towers are frozen. model.train_towers=true trains them too.")
+    elif is_multimodal(config) and whole_class(config):
         workload.assumptions.append("Only the language model is loaded. An export has the towers too, unchanged.")
     if packages := missing_kernels(model):
         workload.gpu_warnings.append(

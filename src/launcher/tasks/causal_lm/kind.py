@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +17,7 @@ from launcher.tasks.protocol import Task
 
 if TYPE_CHECKING:
     from launcher.data.facts import PreparedData
+    from launcher.data.media.items import Attachment
     from launcher.data.prepare import Progress
     from launcher.plan.workload import Facts
     from launcher.results.card import Loading
@@ -44,6 +45,29 @@ class CausalLMKind(Kind):
         if begun:
             return inputs.data_to_go_on_with(spec, begun, progress, allow_changes)
         return inputs.prepare_data(spec, progress)
+
+    def look_at_data(self, spec: Spec) -> tuple[Spec, PreparedData | None]:
+        from launcher.data.count import media_at_hand
+        from launcher.models.config import find_config
+        from launcher.models.towers import media_of
+
+        config, is_own = find_config(spec.model.name or "", spec.model.revision, spec.model.trust_remote_code)
+        takes = media_of(config)
+        media = media_at_hand(spec, takes) if takes else ()
+        if media is None and spec.model.train_towers:
+            return spec.replace({"model.media": spec.model.media or takes[:1]}), None
+        if not media:
+            return spec, None
+        if not is_own:  # a shipped shape has no processor
+            return spec.replace({"model.media": spec.model.media or media}), None
+        spec = self.resolve(spec, fetch=True)
+        prepared = self.prepare(spec)
+        return self.with_data(spec, prepared), prepared
+
+    def with_data(self, spec: Spec, prepared: PreparedData | None, begun: Plan | None = None) -> Spec:
+        from launcher.tasks.causal_lm import starting_point
+
+        return starting_point.with_media(spec, prepared.facts.media, has_begun=bool(begun)) if prepared else spec
 
     def fetch(self, spec: Spec, prepared: PreparedData | None, has_begun: bool = False) -> list[str]:
         from launcher.tasks.causal_lm import inputs, starting_point
@@ -85,7 +109,12 @@ class CausalLMKind(Kind):
         from launcher.tasks.causal_lm.task import CausalLM
 
         prepared = find_data(plan)
-        if plan.data is None:  # planned with nothing at hand, so nothing has been fetched or checked
+        if prepared.facts.media != plan.spec.model.media:
+            raise Refusal(
+                "the data has images or audio, and the plan was made without reading it.",
+                f"Plan again with model.media={','.join(prepared.facts.media)}.",
+            )
+        if plan.data is None:  # planned with nothing fetched or checked
             self.fetch(plan.spec, prepared, has_begun=bool(list_checkpoints(folder)))
         if plan.sampling:
             from launcher.tasks.causal_lm.online import OnlineLM
@@ -123,7 +152,7 @@ class CausalLMKind(Kind):
         else:
             note(f"The run begins at what stock libraries give for {start} (mean gap {verdict.gap:.1g}).")
 
-    def answers(self, task: Task, strategy: Strategy, heartbeat: Callable[[], None]) -> list[dict[str, str]]:
+    def answers(self, task: Any, strategy: Strategy, heartbeat: Callable[[], None]) -> list[dict[str, str]]:
         from launcher.tasks.causal_lm.answers import answers
 
         return answers(task, strategy, heartbeat)
@@ -136,10 +165,11 @@ class CausalLMKind(Kind):
         prompts: list[str],
         tokens: int,
         temperature: float,
+        media: Sequence[Attachment] = (),
     ) -> list[str]:
         from launcher.tasks.causal_lm.generate import generate
 
-        return generate(folder, plan, checkpoint, prompts, tokens, temperature)
+        return generate(folder, plan, checkpoint, prompts, tokens, temperature, media)
 
     def export(
         self, folder: RunFolder, plan: Plan, checkpoint: Path, target: Path, dtype: str | None, proof: bool

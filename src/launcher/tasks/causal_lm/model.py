@@ -72,6 +72,8 @@ class LanguageModel(nn.Module):
         """Set where batches are split over ranks. The losses returned here are still those of the whole batch."""
         self.adapted: list[Any] = []
         """The policy's LoRA layers."""
+        self.towers: set[nn.Module] = set()
+        """The modules of any image and audio towers that are loaded."""
         self.experts = list(filter(experts.is_taken_over, experts.fused_experts(policy).values()))
         self.common_words: int | None = None
         """The rows of the output head that the reference has too, before it was resized."""

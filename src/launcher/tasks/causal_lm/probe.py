@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch.nn import functional
 
+from launcher.compat.transformers import set_attention
 from launcher.data.batch import Batch, collate
 from launcher.data.examples import Tokens
 from launcher.errors import Refusal, first_line
@@ -19,7 +20,7 @@ from launcher.parallel.context import Attend, ContextGroup
 from launcher.tasks.causal_lm.model import LanguageModel
 from launcher.transforms.tiling import find_mlps, tile
 
-_VOCABULARY, _WINDOW, _LENGTHS = 128, 4, (9, 3, 12)
+_VOCABULARY, WINDOW, _LENGTHS = 128, 4, (9, 3, 12)
 TOLERANCE = 1e-4
 _SOFT_CAPS = ("attn_logit_softcapping", "final_logit_softcapping")
 
@@ -62,11 +63,17 @@ class _Replaying(ContextGroup):
 
 
 def small_model(config: Any, trust_remote_code: bool) -> Any:
-    small = shrink(config, trust_remote_code, _VOCABULARY, _WINDOW)
+    return with_random_weights(shrink(config, trust_remote_code, _VOCABULARY, WINDOW), trust_remote_code)
+
+
+def with_random_weights(small: Any, trust_remote_code: bool, whole: bool = False) -> Any:
     for name in _SOFT_CAPS:
         if getattr(small.get_text_config(), name, None):
             setattr(small.get_text_config(), name, 1.0)  # so that it bites on small values
-    model = build(small, torch.float32, trust_remote_code, attn_implementation="eager").eval()
+    # A tower keeps its default attention, as thousands of patches would take long in the plain one.
+    model = build(small, torch.float32, trust_remote_code, whole, attn_implementation=None if whole else "eager").eval()
+    if whole:
+        set_attention(model.config.get_text_config(), "eager")
     # Fresh weights are near zero or exactly zero, where most mistakes would not show.
     for parameter in model.parameters():
         parameter.add_(torch.randn_like(parameter), alpha=max(parameter.shape[-1:], default=1) ** -0.5)

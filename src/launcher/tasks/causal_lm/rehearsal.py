@@ -79,6 +79,8 @@ def stand_ins(plan: Plan, folder: Path) -> tuple[dict[str, Any], list[str]]:
     )
     if spec.model.adapter or spec.frozen_model:
         notes.append("The starting adapter is a new one, and the reference is the same small model.")
+    if spec.model.media:
+        notes.append("The made-up rows are text, so no tower runs.")
     if spec.model.train_only:
         notes.append("Only its last block is trained, in place of model.train_only.")
     kept = {"train_only": ("last:1",) if spec.model.train_only else ()}

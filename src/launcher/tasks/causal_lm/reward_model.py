@@ -32,6 +32,11 @@ def reward_specs(spec: Spec) -> dict[str, Spec]:
         if is_model(entry):
             run, adapter = run_folder(entry), adapter_and_base(entry)
             trained = saved_keys(run) if run else {}
+            if trained.get("model", {}).get("media"):
+                raise Refusal(
+                    f"rl.reward names {entry}, which was trained on images or audio, and would get only text.",
+                    "Call it from a function of your own, which gets the row's paths.",
+                )
             model = {"name": entry, "trust_remote_code": spec.model.trust_remote_code} | adapter
             model["template_args"] = trained.get("model", {}).get("template_args", {})
             method = trained["method"] if adapter else "full"

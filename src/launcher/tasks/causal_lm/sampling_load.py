@@ -85,6 +85,8 @@ def probe_sampling(spec: Spec, config: Any) -> SamplingFaults:
 def _vllm_fault(spec: Spec) -> str | None:
     if not spec.hardware.vllm:
         return "hardware.vllm names no environment that has it"
+    if spec.model.media:
+        return "it is not given images or audio"
     if spec.method != "full" and (spec.lora.dora or spec.lora.experts):
         return "it cannot be given DoRA or adapters on experts"
     if spec.model.config or spec.model.new_tokens or spec.lora.untie_head or spec.model.vocabulary_multiple > 1:

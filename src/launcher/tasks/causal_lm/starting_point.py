@@ -7,6 +7,8 @@ from torch import Tensor
 
 from launcher.data.corpus import Corpus
 from launcher.data.formats import row_format_of
+from launcher.data.media.processing import Processing
+from launcher.data.media.samples import short_sample
 from launcher.data.parsing.fields import quoted
 from launcher.errors import Refusal
 from launcher.models import hub
@@ -18,9 +20,10 @@ from launcher.models.heads import head_of
 from launcher.models.loading.load import empty_model
 from launcher.models.loading.stored import stored_tensors
 from launcher.models.tokenizer import load_tokenizer
+from launcher.models.towers import media_of
 from launcher.models.untrained import untrained_tokens
 from launcher.models.vocabulary import embedding_names, has_tied_head, vocabulary_size
-from launcher.spec.schema import Model, Spec
+from launcher.spec.schema import Medium, Model, Spec
 
 
 def _config(spec: Spec) -> Any:
@@ -28,7 +31,7 @@ def _config(spec: Spec) -> Any:
 
 
 def _empty_model(spec: Spec) -> Any:
-    return empty_model(_config(spec), spec.model.trust_remote_code)
+    return empty_model(_config(spec), spec.model.trust_remote_code, whole=bool(spec.model.media))
 
 
 def _leaves(names: Sequence[str]) -> list[str]:
@@ -69,6 +72,21 @@ def resolved(spec: Spec) -> Spec:
         names = _leaves(embedding_names(_empty_model(spec)))[: 2 if head_of(spec).predicts_tokens else 1]
         spec = spec.replace({"lora.also_train": tuple(dict.fromkeys([*spec.lora.also_train, *names]))})
     return _with_classes(spec)
+
+
+def with_media(spec: Spec, media: tuple[Medium, ...], has_begun: bool) -> Spec:
+    """With the towers that the data needs. Some models have another class with them, and so other names."""
+    if media == spec.model.media:
+        return spec
+    changed = spec.replace({"model.media": media})
+    if not has_begun:
+        return resolved(changed)
+    if spec.model.train_towers or type(_empty_model(spec)) is not type(_empty_model(changed)):
+        raise Refusal(
+            f"the data has {' and '.join(media)}, and this run's checkpoints are of the model without that tower.",
+            "Give the run's result as model.name, in a new run or to `launch eval`.",
+        )
+    return changed
 
 
 def has_trained_head(spec: Spec) -> bool:
@@ -113,13 +131,34 @@ def _check_adapter_fits(spec: Spec, adapter: StartingAdapter, corpus: Corpus) ->
     if (rows := max(adapter.vocabulary_size or vocabulary_size(model), corpus.vocabulary)) != vocabulary_size(model):
         model.resize_token_embeddings(rows, mean_resizing=False)
     head_of(spec).build(model, corpus.classes, None)
-    add_adapters(model, spec.lora)
+    add_adapters(model, spec.lora, towers=spec.model.trained_towers)
     adapter.fill(model.to("meta"), [TRAINED])
+
+
+def _check_same_media(spec: Spec, role: str) -> None:
+    """Both models get the same tensors, and each must fill the same tokens from them."""
+
+    def shapes(model: Model) -> Any:
+        config = find_config(model.name or "", model.revision, model.trust_remote_code)[0]
+        if not set(spec.model.media) <= set(media_of(config)):
+            return None
+        as_saved = spec.replace({"model": model.model_dump(), "data.max_image_tokens": None})
+        spans, inputs = Processing(as_saved).run(short_sample(spec.model.media).media)
+        return [span.ids.tolist() for span in spans], {name: each.numpy().tobytes() for name, each in inputs.items()}
+
+    own = spec.model.model_copy(update={"adapter": None})
+    if shapes(own) != shapes(own.model_copy(update={"name": spec.frozen_model, "revision": None})):
+        raise Refusal(
+            f"the {role} {spec.frozen_model} does not take {' and '.join(spec.model.media)} as the model does.",
+            f"Choose a {role} with the model's processor.",
+        )
 
 
 def _check_reference(spec: Spec) -> None:
     """It reads the model's token ids, so they must mean the same to it. Either may have tokens that were added."""
     trusted, role = spec.model.trust_remote_code, "teacher" if spec.teacher else "reference"
+    if spec.model.media:
+        _check_same_media(spec, role)
     if not any(hub.snapshot(spec.frozen_model or "", None, weights=False).glob("tokenizer*")):
         sizes = {
             each.get_text_config().vocab_size

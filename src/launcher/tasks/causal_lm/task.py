@@ -1,8 +1,10 @@
 """The built-in task: fine-tuning a causal language model."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
-from functools import partial
-from typing import Any
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 import torch
@@ -15,6 +17,7 @@ from launcher.data.formats.base import RowFormat
 from launcher.data.step_sources import step_source_of
 from launcher.data.step_sources.base import Selection, StepSource
 from launcher.kernels.mixers import find_mixers
+from launcher.kernels.onednn import use_onednn
 from launcher.models import experts
 from launcher.models.heads import head_of
 from launcher.models.heads.base import Head
@@ -28,12 +31,18 @@ from launcher.tasks.causal_lm.model import EXPERT_LOADS, LanguageModel
 from launcher.tasks.protocol import Measure, Split, Task
 from launcher.transforms.tiling import find_mlps
 
+if TYPE_CHECKING:
+    from launcher.objectives.base import Collate
+    from launcher.tasks.causal_lm.media import MediaBatches
+
+_EXAMPLES = "examples whose media are not yet decoded"
+
 
 def micro_batch(
-    objective: Objective, row_format: RowFormat, head: Head, examples: list[Example], packed: bool
+    objective: Objective, row_format: RowFormat, head: Head, examples: list[Example], lay_out: Collate
 ) -> Batch:
     """The objective lays the sequences out, the head says where it reads, and the row format adds its fields."""
-    batch = objective.collate(examples, partial(collate, packed=packed))
+    batch = objective.collate(examples, lay_out)
     batch["positions"] = head.read_positions(batch["positions"])
     return row_format.collate(examples, batch)
 
@@ -48,6 +57,15 @@ class CausalLM(Task):
         self.context: ContextGroup | None = None
         self.first_head: Tensor | None = None
         """The weight of a new head, as the run begins with it."""
+        self.reads_files = bool(plan.spec.model.media)
+
+    @cached_property
+    def media(self) -> MediaBatches | None:
+        if not self.spec.model.media:
+            return None
+        from launcher.tasks.causal_lm.media import MediaBatches
+
+        return MediaBatches(self.plan)
 
     def build_model(self) -> nn.Module:
         from launcher.tasks.causal_lm.build import build_language_model, mapped_loader  # peft takes seconds to import
@@ -77,6 +95,9 @@ class CausalLM(Task):
         """Each fast kernel is switched on once it has matched the plain path on this device."""
         shares = bool(self.plan.sampling and self.plan.sampling.shares_prompts)
         notices = [model.use_flash(device, self.dtype, shares)] if self.plan.flash_attention else []
+        # ZeRO-3 has a `linear` of its own.
+        if device.type == "cpu" and not self.spec.model.train_towers and self.plan.zero_stage < 3:
+            use_onednn(model.towers)
         # On a CPU, timings are too noisy to decide by.
         timed = device.type == "cuda" and self.spec.speed.fused == "auto"
         for name, fusion in model.fusions.items():
@@ -91,12 +112,16 @@ class CausalLM(Task):
         return self.examples(split).sizes()
 
     def costs(self, split: Split) -> Any:
-        return self.examples(split).sizes(padded=self.pads)
+        costs = self.examples(split).sizes(padded=self.pads)
+        if self.pads and self.media:  # a batch is padded to its idle sequence too
+            return costs.clip(min=self.media.idle_tokens * self.corpus.row_format.sequences)
+        return costs
 
     def filler(self) -> Example:
         """Two tokens of the first example."""
         first = self.corpus.train[0]
-        sequences = tuple(Tokens(np.resize(each.ids, 2), np.array([False, True])) for each in first.sequences)
+        texts = (each.without_media() for each in first.sequences)
+        sequences = tuple(Tokens(np.resize(each.ids, 2), np.array([False, True])) for each in texts)
         return Example(sequences, first.fields)
 
     def mixture(self) -> Sequence[tuple[int, float]]:
@@ -112,8 +137,22 @@ class CausalLM(Task):
         return self.corpus.eval.fingerprint()
 
     def collate(self, examples: list[Example]) -> Batch:
-        batch = micro_batch(self.objective, self.corpus.row_format, self.head, examples, self.plan.packing)
+        lay_out = partial(collate, packed=self.plan.packing)
+        batch = micro_batch(self.objective, self.corpus.row_format, self.head, examples, lay_out)
+        if self.media:
+            self.media.check(examples)
+            self.media.expect(examples)
+            return cast("Batch", {**batch, _EXAMPLES: examples})
         return self.context.split(batch) if self.context else batch
+
+    def read_ahead(self, examples: list[Example]) -> None:
+        if self.media:
+            self.media.expect(examples)
+
+    def load(self, batch: Any) -> Any:
+        if not self.media:
+            return batch
+        return micro_batch(self.objective, self.corpus.row_format, self.head, batch[_EXAMPLES], self.media.collator)
 
     def preview(self, split: Split, examples: Selection, measure: Measure) -> None:
         self.objective.before_passes(examples, lambda others: measure(others, [each.size for each in others]))

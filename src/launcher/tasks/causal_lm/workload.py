@@ -1,6 +1,6 @@
 """The workload of the built-in task, from a model's config and, where it is prepared, the data."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple, cast
@@ -9,9 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from launcher.data.batch import Batch
+from launcher.data.batch import Batch, collate
 from launcher.data.count import rows_at_hand
+from launcher.data.encode import Encoder
+from launcher.data.examples import Example, Tokens
 from launcher.data.formats import row_format_of
+from launcher.data.media.collating import MediaCollator
+from launcher.data.media.processing import Processing
 from launcher.data.schema import DataFacts
 from launcher.errors import Refusal
 from launcher.kernels.attention import head_sizes
@@ -23,7 +27,8 @@ from launcher.models.adapters import matches
 from launcher.models.config import find_config, for_training, random_settings
 from launcher.models.heads import head_of
 from launcher.models.loading.load import build
-from launcher.models.towers import drop_towers
+from launcher.models.tokenizer import load_tokenizer
+from launcher.models.towers import drop_towers, media_of
 from launcher.models.vocabulary import embedding_names
 from launcher.parallel.context import ContextGroup
 from launcher.plan.estimate.sampling import SamplingLoad
@@ -34,6 +39,8 @@ from launcher.tasks.causal_lm.build import build_language_model
 from launcher.tasks.causal_lm.chosen_layers import by_full_names
 from launcher.tasks.causal_lm.footprint import note_loading, size_result
 from launcher.tasks.causal_lm.lengths import length_warnings, unscaled_length
+from launcher.tasks.causal_lm.media_load import as_processed_by, image_limits, with_media
+from launcher.tasks.causal_lm.media_probe import probe_media
 from launcher.tasks.causal_lm.model import LanguageModel
 from launcher.tasks.causal_lm.probe import Faults, probe
 from launcher.tasks.causal_lm.sampling_load import SamplingFaults, describe_sampling, probe_sampling
@@ -55,6 +62,9 @@ class _Architecture(NamedTuple):
     empty: Any
     faults: Faults
     sampling_faults: SamplingFaults | None
+    lockstep_fault: str | None
+    image_limit: int | None
+    """The `data.max_image_tokens` that the data was prepared with."""
 
 
 def _shortcut(key: str, wanted: str | bool, fault: str | None, benefit: str) -> tuple[bool, str]:
@@ -89,6 +99,16 @@ def _fewest_heads(config: Any) -> int:
     return min(int(np.min(getattr(layer, "num_attention_heads", None) or 0)) for layer in layers)
 
 
+def _check_towers(spec: Spec, config: Any) -> None:
+    if lacking := [kind for kind in spec.model.media if kind not in media_of(config)]:
+        raise Refusal(
+            f"model.media has {lacking[0]}, and {spec.model.name} has no such tower.", "Unset it: ~model.media"
+        )
+    if spec.model.train_towers and not spec.model.media:
+        problem = "model.train_towers is set, and no row is known to have an image or a recording."
+        raise Refusal(problem, "Unset it: ~model.train_towers")
+
+
 def language_facts(spec: Spec, data: DataFacts | None) -> Facts:
     trusted = spec.model.trust_remote_code
     config, is_own = find_config(spec.model.name or "", spec.model.revision, trusted)
@@ -99,19 +119,35 @@ def language_facts(spec: Spec, data: DataFacts | None) -> Facts:
         )
     if spec.model.router_loss and not hasattr(config.get_text_config(), "router_aux_loss_coef"):
         raise Refusal(f"model.router_loss is set, and {config.model_type} has no router with a balancing loss.")
+    _check_towers(spec, config)
 
     with torch.device("meta"):
-        empty = build(configs[spec.model.name], torch.float32, trusted)
+        empty = build(configs[spec.model.name], torch.float32, trusted, whole=bool(spec.model.media))
         if spec.model.config:
-            _check_weights_still_fit(build(config, torch.float32, trusted), empty)
+            _check_weights_still_fit(build(config, torch.float32, trusted, whole=bool(spec.model.media)), empty)
     head_of(spec).check(empty)
     probed = [probe(each, trusted) for each in configs.values()]
+    of_media = None
+    if spec.model.media:
+        probed.append(Faults(None, None, "an image's or a recording's tokens must be on one device", None))
+    if spec.model.media and (data or is_own):  # a shipped shape has no processor
+        encoder = Encoder(load_tokenizer(spec.model), spec)
+        of_media = probe_media(encoder, configs[spec.model.name], empty)
+        probed.append(Faults(of_media.packing, of_media.chunked_loss, None, None))
     # A shortcut is taken only where it suits both the model and its reference.
     faults = Faults(*(next(filter(None, of_one_kind), None) for of_one_kind in zip(*probed, strict=True)))
     shipped = f"{spec.model.name} has the shape that ships with launch; its config was not fetched."
-    sampling_faults = probe_sampling(spec, configs[spec.model.name]) if spec.chosen_objective.sampling else None
+    sampling_faults = None
+    if spec.chosen_objective.sampling and spec.model.media:
+        sampling_faults = SamplingFaults(None, of_media.sharing if of_media else None)
+    elif spec.chosen_objective.sampling:
+        sampling_faults = probe_sampling(spec, configs[spec.model.name])
+    lockstep_fault = of_media.lockstep if of_media else None
+    architecture = _Architecture(
+        config, configs, empty, faults, sampling_faults, lockstep_fault, spec.data.max_image_tokens
+    )
     return Facts(
-        partial(LanguageWorkload, _Architecture(config, configs, empty, faults, sampling_faults), data),
+        partial(LanguageWorkload, architecture, data),
         config.model_type,
         () if is_own else (shipped,),
         None if data else rows_at_hand(spec),
@@ -124,6 +160,9 @@ class LanguageWorkload(Workload):
     sizes_are_tokens = True
 
     def __init__(self, architecture: _Architecture, data: DataFacts | None, spec: Spec, precision: Precision) -> None:
+        self.processing = Processing(spec) if data and data.media_survey.counts else None
+        if data and self.processing and spec.data.max_image_tokens != architecture.image_limit:
+            data = as_processed_by(self.processing, data)
         data = data and data.model_copy(update={"longest": min(data.longest, spec.data.max_length)})
         super().__init__(spec.model.name or "", spec, precision, data)
         self.architecture = architecture
@@ -136,8 +175,10 @@ class LanguageWorkload(Workload):
             # An environment may add to a prompt, up to the limit.
             length = (spec.data.max_length if spec.get("rl.environment") else length) + sampling.max_tokens
             self.sampled_tokens = sampling.max_tokens
-        self.sequences = self.row_format.sequences
-        self.longest = length * self.sequences
+        self.longest = length * self.row_format.sequences
+        # A shorter limit would lose the rows that have images, so a refusal offers smaller images.
+        self.sequences = None if self.processing else self.row_format.sequences
+        self.lockstep_fault, self.needs_values = architecture.lockstep_fault, bool(self.processing)
         self.width, self.heads = getattr(changed.get_text_config(), "hidden_size", 0), _fewest_heads(changed)
         self.is_recurrent = bool(find_mixers(empty))
         self.smaller_methods = _SMALLER_METHODS.get(spec.method, ())
@@ -148,6 +189,8 @@ class LanguageWorkload(Workload):
 
         if data is None:
             self.assumptions.append(f"The data was not read: every example is taken to have {length:,} tokens.")
+        if data is None and spec.model.media:
+            self.assumptions.append("The towers' weights are counted. What they take to run depends on the data.")
         if sampling:
             self.assumptions.append(f"Every rollout runs to rl.max_tokens={sampling.max_tokens:,}.")
         if spec.model.config and spec.method != "full":
@@ -190,9 +233,9 @@ class LanguageWorkload(Workload):
             config = self.architecture.configs[name]
             text = config.get_text_config()
             text.vocab_size = max(text.vocab_size, vocabulary)
-            model = build(config, self.dtype, spec.model.trust_remote_code)
-            drop_towers(model)
-            thin_out(model, self.chosen_layers)
+            model = build(config, self.dtype, spec.model.trust_remote_code, whole=bool(spec.model.media))
+            drop_towers(model, kept=spec.model.media)
+            thin_out(model, self.chosen_layers, with_towers=bool(spec.model.media))
             return model
 
         classes = data.classes if data else self.row_format.classes
@@ -231,7 +274,8 @@ class LanguageWorkload(Workload):
         count, rest = divmod(room, length)
         lengths = [length] * count + ([rest] if self.packing and rest > 1 else [])
         examples = [self.row_format.worst_case(self.head.fullest_mask(each)) for each in lengths]
-        batch = micro_batch(self.objective, self.row_format, self.head, examples, self.packing)
+        examples, lay_out = self._with_media(examples, wanted)
+        batch = micro_batch(self.objective, self.row_format, self.head, examples, lay_out)
 
         model = cast(LanguageModel, self.model)
         model.flash_sizes = [
@@ -241,6 +285,27 @@ class LanguageWorkload(Workload):
             fusion.on = name in wanted.fused
         model.context = _TracedContext(wanted.context, 0) if wanted.context > 1 else None
         return model.context.split(batch) if model.context else batch
+
+    def _with_media(self, examples: list[Example], wanted: Pass) -> tuple[list[Example], Callable[..., Batch]]:
+        if not (self.processing and self.data):
+            return examples, partial(collate, packed=self.packing)
+        collator, survey = MediaCollator(self.processing, self.architecture.empty, self.packing), self.data.media_survey
+        sampling = self.objective.sampling
+        most = (self.spec.train.global_batch_size or self.data.examples) * self.row_format.sequences
+        examples = with_media(examples, collator, survey, most * (sampling.group_size if sampling else 1))
+
+        def lay_out(sequences: Sequence[Tokens]) -> Batch:
+            """A micro-batch that is full of text has the idle sequence on top."""
+            idle = [collator.sequence_of(list(collator.processing.smallest.values()))] if wanted.in_lockstep else []
+            batch = collator([*sequences, *idle])
+            batch["target_counts"] = batch["target_counts"][: len(sequences)]
+            self.input_bytes = max(self.input_bytes, sum(each.nbytes for each in batch["inputs"].values()))
+            return batch
+
+        return examples, lay_out
+
+    def smaller_inputs(self) -> Iterator[dict[str, Any]]:
+        return image_limits(self.data.media_survey) if self.data else iter(())
 
     def tokenwise(self) -> Sequence[nn.Module]:
         return find_mlps(self.model)
