@@ -1,6 +1,8 @@
 """What the benchmarks share."""
 
 import json
+import subprocess
+import sys
 from contextlib import redirect_stdout
 from io import StringIO
 from pathlib import Path
@@ -18,3 +20,10 @@ def plan(*arguments: object) -> dict[str, Any]:
 
 def read_lines(path: Path) -> list[dict[str, Any]]:
     return [json.loads(line) for line in path.read_text(encoding="utf-8").split("\n")[:-1]] if path.exists() else []
+
+
+def launch(*arguments: object) -> str:
+    """The real command, in a process of its own. Returns what it prints."""
+    return subprocess.run(
+        [sys.executable, "-m", "launcher", *map(str, arguments)], check=True, stdout=subprocess.PIPE, text=True
+    ).stdout

@@ -82,7 +82,7 @@ def learning(options: argparse.Namespace, scratch: Path) -> int:
         inputs = processor.apply_chat_template([{"role": "user", "content": parts}], **settings)
         made = model.generate(**inputs, max_new_tokens=20)[0, inputs["input_ids"].shape[1] :]
         same += processor.decode(made, skip_special_tokens=True) == ours["answer"]
-    scores = [each["metrics"]["eval_exact"] for each in (before, after)]
+    scores = [each["metrics"]["eval_exact_match"] for each in (before, after)]
     print(f"Right before: {scores[0]:.0%}. After: {scores[1]:.0%}. The export gives {same} of 24 the same answer.")
     return int(not (scores[0] < 0.1 and scores[1] > 0.9 and same == 24))
 

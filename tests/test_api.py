@@ -46,6 +46,7 @@ def test_readme_example_as_a_script_with_no_main_guard(world, real_run):
 
 
 @slow
+@pytest.mark.sweep
 def test_readme_example_in_a_jupyter_kernel(world, real_run):
     shown = []
     with run_kernel(cwd=str(Path.cwd()), env=os.environ | {"IPYTHONDIR": "ipython"}) as kernel:

@@ -43,11 +43,9 @@ RUNS = sampled(
     RUNS,
     [
         "qwen3_moe-lora-zero3",
-        "qwen3_moe-lora-single",
-        "qwen3_moe-lora-ddp",
         "qwen3_moe-lora-fsdp",
+        "qwen3_moe-lora-ddp",
         "qwen3_moe-qlora-zero3",
-        "qwen3_moe-qlora-single",
         "qwen3_moe-qlora-fsdp",
         "gpt_oss-qlora-zero3",
     ],
@@ -155,8 +153,8 @@ def test_balance_is_that_of_the_whole_step_on_any_layout(runs, models, world):
     routed = reference.load(models / "qwen3_moe")(**batch, output_router_logits=True).router_logits
     real = batch["attention_mask"].flatten().bool()
     counts = np.array([np.bincount(logits[real].argmax(dim=1), minlength=16) for logits in routed])
-    for strategy in ("single", "ddp", "fsdp", "zero3"):
-        lines = metrics(runs / f"qwen3_moe-lora-{strategy}")
+    for name in (name for name in RUNS if name.startswith("qwen3_moe-lora")):
+        lines = metrics(runs / name)
         assert lines[0]["expert_imbalance"] == pytest.approx((counts.max(axis=1) / counts.mean(axis=1)).mean())
         assert lines[0]["idle_experts"] == pytest.approx((counts == 0).mean())
         assert lines[2]["idle_experts"] > 0, "so that the other tests cover experts that get no token"

@@ -139,6 +139,7 @@ def test_families_with_two_classes_or_several_ropes_are_proved():
     assert counts.out.split()[-2:] == ["3", "Proved"], counts.err
 
 
+@pytest.mark.sweep
 def test_a_multimodal_models_score_head_is_trained_and_proved():
     command = ["-m", "benchmarks.results", "gemma3", "qwen3_5", "--jobs=1", "--set", "objective=reward"]
     assert execute(sys.executable, *command, cwd=ROOT).out.split()[-2:] == ["2", "Proved"]
@@ -192,6 +193,7 @@ def test_a_push_is_private_and_has_only_what_was_written_for_it(runs, on_hub, tm
 
 
 @pytest.mark.cold
+@pytest.mark.sweep
 def test_a_push_replaces_another_model_only_when_told_to(runs, on_hub):
     stand_in, launch_here = on_hub
     theirs = ["model-00001-of-00002.safetensors", "adapter_config.json", "chat_template.jinja", "README.md", "logo.png"]

@@ -181,5 +181,6 @@ def test_no_code_asks_for_a_name_outside_its_home():
     files = [path for path in SOURCE.rglob("*.py") if path.parent.name not in ("doctor", "importer")]
     found = {str(path.relative_to(SOURCE)): list(name_tests(path, names)) for path in files}
     assert {name: tests for name, tests in found.items() if tests} == {
-        "migration.py": ["spec['objective'] != 'dpo'"],  # of what a release stored, which no new objective changes
+        # Of what a release stored, which no new objective changes.
+        "migration.py": ["spec['objective'] != 'dpo'", "spec['objective'] == 'classify'"],
     }

@@ -111,6 +111,7 @@ def test_report_of_a_constant_learning_rate(steps, faulty):
 
 
 @pytest.mark.slow
+@pytest.mark.sweep
 def test_a_million_steps(faulty, monkeypatch):
     run = long_run(faulty, "run", 1_000_000)
     parsed, parse = [], journal._parsed

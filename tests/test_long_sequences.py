@@ -40,7 +40,7 @@ CASES = {
     "odd-heads": ("odd_heads", "lora", [SPLIT, *on("ddp")]),
     "experts-and-sinks": ("gpt_oss", "full", [FULL, SPLIT, *on("fsdp"), *SAVINGS]),
 }
-SAMPLE = ["ddp", "two-groups", "tiled", "qlora", "dpo", "odd-heads", "experts-and-sinks"]
+SAMPLE = ["ddp", "two-groups", "tiled", "dpo", "odd-heads"]
 CASES = {name: CASES[name] for name in sampled(CASES, SAMPLE)}
 
 

@@ -25,7 +25,7 @@ from launcher.data.media.processing import Processing
 from launcher.data.media.read_ahead import ReadAhead
 from launcher.data.readers import tables
 from launcher.spec.compose import compose
-from launcher.tasks.causal_lm.inputs import prepare_data
+from launcher.tasks.inputs import prepare_data
 
 from support.commands import call, refused
 from support.media import multimodal, stock

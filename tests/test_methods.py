@@ -23,6 +23,7 @@ FULL = "method=full"
 KINDS = {
     "lora": ([], EVERY),
     "dora": (["lora.dora=true"], EVERY),
+    "rslora": (["lora.rslora=true"], ("single",)),
     "also_train": (["lora.also_train=embed_tokens,norm"], ("fsdp", "zero3")),
     "qlora": (["method=qlora"], EVERY),
     "qdora": (["method=qlora", "lora.dora=true"], ("single", "zero3")),
@@ -58,9 +59,9 @@ RIDERS = {
 }
 # Every kind occurs.
 SAMPLE = """
-    lora-zero3 dora-fsdp also_train-fsdp qlora-single qlora-ddp qlora-fsdp qlora-zero3 qdora-single qdora-zero3
-    int8-fsdp qlora_bf16-single qlora_bf16-fsdp bf16-zero2 fp16-ddp fp16-zero2 bf16_pure-single 8bit-fsdp paged-ddp
-    full-ddp full-fsdp full-zero1 gemma2-fsdp mixtral-zero3 gpt2-ddp
+    lora-zero3 dora-fsdp rslora-single also_train-fsdp qlora-single qlora-fsdp qdora-single qdora-zero3 int8-fsdp
+    qlora_bf16-single qlora_bf16-fsdp bf16-zero2 fp16-ddp bf16_pure-single 8bit-fsdp paged-ddp full-ddp full-zero1
+    gemma2-fsdp mixtral-zero3 gpt2-ddp
 """
 RUNS = sampled([f"{kind}-{each}" for kind, (_, strategies) in KINDS.items() for each in strategies], SAMPLE.split())
 
@@ -99,6 +100,7 @@ def stock(runs, world):
     """`stock(name)`: the model and the curve that stock transformers, peft and bitsandbytes give for a kind of run."""
     adapters = {
         "dora": {"use_dora": True},
+        "rslora": {"use_rslora": True},
         "also_train": {"modules_to_save": ["embed_tokens", "model.norm"]},
         "lora": {},
         "gpt2": {},
@@ -135,7 +137,7 @@ def held_out_loss(model, world):
         return model(**reference.padded(AutoTokenizer.from_pretrained(world.model), world.held_out)).loss.item()
 
 
-@pytest.mark.parametrize("name", named("lora", "dora", "also_train", "qlora"))
+@pytest.mark.parametrize("name", named("lora", "dora", "rslora", "also_train", "qlora"))
 def test_adapters_match_stock_peft(name, runs, world, stock):
     model, expected = stock(name)
     assert curve(runs / name) == pytest.approx(curve(expected), abs=1e-4)
@@ -212,7 +214,7 @@ def test_other_architectures_on_each_strategy(name, runs, stock):
     [
         "lora-zero3",
         "dora-fsdp",
-        "qlora-ddp",
+        "qlora-fsdp",
         "qdora-single",
         "also_train-fsdp",
         "gpt2-ddp",

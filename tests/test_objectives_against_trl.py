@@ -1,4 +1,4 @@
-"""ORPO, KTO, reward models, classifiers and Muon: against TRL, transformers and torch, and across layouts."""
+"""Preference objectives, reward models, classifiers and Muon: against TRL, transformers and torch."""
 
 import json
 import re
@@ -15,12 +15,19 @@ from launcher.optimizers.muon import orthogonalised
 
 from support.commands import call, curve, metrics, plan, refused, write_only
 from support.models import on, train_all
+from support.objectives import plain_curve
 
 pytestmark = pytest.mark.slow
 
 CLASSES, STEPS = ["spam", "ham", "eggs"], 3
 MUON = ["train.optimizer=muon", "train.steps=4", "train.decay_steps=4", "checkpoint.every=never", "eval.every=never"]
 OBJECTIVES = {"orpo": "full", "kto": "lora", "reward": "lora", "classify": "lora"}
+
+VARIANTS = {
+    "ipo": ["objective=ipo", "ipo.beta=0.5"],
+    "simpo": ["objective=simpo"],
+    "smoothed": ["objective=dpo", "dpo.label_smoothing=0.2"],
+}
 
 
 def rows_for(objective, world):
@@ -69,6 +76,8 @@ def runs(once, world):
             cases[f"{name}-muon"] = [*job, f"method={method}", *MUON, *on("single")]
             split = ["parallel.context=2"] if name in ("orpo", "reward") else []
             cases[f"{name}-moved"] = [*job, f"method={method}", *MUON, "train.steps=2", *on("fsdp"), *split]
+        for name, settings in VARIANTS.items():
+            cases[name] = [*world.arguments, *settings, "method=full", *one_batch * (name != "smoothed"), *on("single")]
         train_all(folder, cases)
         for name in OBJECTIVES:
             write_only("resume", folder / f"{name}-moved", *on("single"), "parallel.context=1", "train.steps=4")
@@ -78,7 +87,8 @@ def runs(once, world):
 
 
 def trl_losses(objective, runs, world):
-    from trl import KTOConfig, KTOTrainer, RewardConfig, RewardTrainer
+    from trl import DPOConfig, DPOTrainer, KTOConfig, KTOTrainer, RewardConfig, RewardTrainer
+    from trl.experimental.cpo import CPOConfig, CPOTrainer
     from trl.experimental.orpo import ORPOConfig, ORPOTrainer
 
     settings = {"output_dir": "trl", "use_cpu": True, "bf16": False, "report_to": "none", "save_strategy": "no"}
@@ -93,6 +103,11 @@ def trl_losses(objective, runs, world):
     load = AutoModelForCausalLM.from_pretrained
     if objective == "orpo":
         trainer = ORPOTrainer(load(world.model), ORPOConfig(**settings), **common)
+    elif objective == "simpo":
+        trainer = CPOTrainer(load(world.model), CPOConfig(loss_type="simpo", cpo_alpha=0, beta=2, **settings), **common)
+    elif objective == "ipo":
+        config = DPOConfig(loss_type=["ipo"], beta=0.5, **settings)
+        trainer = DPOTrainer(load(world.model), load(world.model), config, **common)
     elif objective == "kto":
         trainer = KTOTrainer(load(world.model), load(runs / "other"), KTOConfig(**settings), **common)
     else:
@@ -102,10 +117,15 @@ def trl_losses(objective, runs, world):
     return [line["loss"] for line in trainer.state.log_history if "loss" in line]
 
 
-@pytest.mark.parametrize("objective", ["orpo", "kto", "reward"])
+@pytest.mark.parametrize("objective", ["orpo", "kto", "reward", "ipo", "simpo"])
 def test_losses_equal_trls(objective, runs, world):
     assert curve(runs / objective, "loss") == pytest.approx(trl_losses(objective, runs, world), abs=1e-4)
     assert objective != "kto" or max(curve(runs / objective, "kl")) > 0.1, "the baseline must play a part"
+
+
+def test_label_smoothing_is_a_soft_target(runs, world):
+    expected = plain_curve("dpo", reference.load(world.model), reference.load(world.model), world, sureness=0.8)
+    assert curve(runs / "smoothed") == pytest.approx(expected, abs=1e-4)
 
 
 def test_classification_equals_transformers(runs, world):

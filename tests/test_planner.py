@@ -159,7 +159,7 @@ def test_any_architecture_is_counted_and_traced(kind, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("recipe", sampled(library.available("recipe"), ["quickstart", "full_gemma2b"]))
+@pytest.mark.parametrize("recipe", sampled(library.available("recipe"), ["full_gemma2b"]))
 def test_every_shipped_recipe_rehearses(recipe):
     hardware = {"full_gemma2b": "8xa100_40gb", "qlora_llama70b": "8gpu", "qlora_llama7b": "2gpu"}
     hardware = (hardware | {"long_llama8b": "2gpu"}).get(recipe, "1gpu")
@@ -177,6 +177,7 @@ def test_an_older_torch_shards_quantised_weights_with_zero3(monkeypatch):
     assert "upgrade torch" in refused("plan", "recipe=qlora_llama70b", "hardware=8gpu", "strategy=fsdp")
 
 
+@pytest.mark.sweep
 def test_a_script_that_asks_for_a_plan_is_not_blamed_for_the_models_tensors():
     message = refused("plan", "recipe=lora_llama8b", "objective=dpo", "hardware=1gpu", "data.max_length=900000")
     assert "grows with the tokens in one pass" in message

@@ -20,17 +20,17 @@ TWO = "hardware=2cpu"
 LAYOUTS = {
     "full": "method=full",
     "full-fsdp": f"method=full {TWO} strategy=fsdp",
-    "full-zero3": f"method=full {TWO} strategy=zero3",
-    "full-context": f"method=full {TWO} strategy=ddp parallel.context=2",
-    "full-plain": "method=full memory.packing=false memory.chunked_loss=false",
     "lora": "method=lora",
     "lora-zero2": f"method=lora {TWO} strategy=zero2",
     "lora-saving": "method=lora memory.activation_checkpointing=true memory.tiled_mlp=true memory.micro_batch_tokens=1",
     "qlora": "method=qlora",
-    "qlora-fsdp": f"method=qlora {TWO} strategy=fsdp",
 }
 if IS_SWEEP:
     LAYOUTS |= {
+        "full-zero3": f"method=full {TWO} strategy=zero3",
+        "full-context": f"method=full {TWO} strategy=ddp parallel.context=2",
+        "full-plain": "method=full memory.packing=false memory.chunked_loss=false",
+        "qlora-fsdp": f"method=qlora {TWO} strategy=fsdp",
         "full-zero1": f"method=full {TWO} strategy=zero1",
         "full-hsdp": "method=full hardware.devices_per_node=4 strategy=hsdp",
         "full-offload": f"method=full {TWO} strategy=fsdp offload=all",

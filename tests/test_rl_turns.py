@@ -4,12 +4,14 @@ import json
 from contextlib import closing
 from pathlib import Path
 
+import numpy as np
 import pytest
 import trl
 
 from benchmarks import rl, rl_tasks
 from launcher.check import tiny
 from launcher.check.batch import run_together
+from launcher.data.examples import Tokens
 from launcher.errors import Refusal
 from launcher.models.tokenizer import load_tokenizer
 from launcher.rewards.client import UserCode, tool_schemas
@@ -18,7 +20,7 @@ from launcher.rl.engines.base import Completion
 from launcher.rl.rollouts import Player
 from launcher.rl.turns import Turns
 from launcher.spec.compose import compose
-from launcher.tasks.causal_lm.inputs import prepare_data
+from launcher.tasks.inputs import prepare_data
 
 from support.commands import call, curve, metrics, refused, write_only
 from support.rl import REWARDS, job, planned, rollouts
@@ -53,8 +55,10 @@ def play(spec, *texts):
     turns = Turns(spec, tokenizer, tool_schemas(spec))
     engine = Scripted(*(tokenizer(text, add_special_tokens=False)["input_ids"] for text in texts))
     problems = {0: Problem("row 1", QUESTION, False, "5", {}, (0,))}
+    ids = np.array(turns.prompt(QUESTION), np.int32)
+    prompt = Tokens(ids, np.zeros(len(ids), bool))
     with closing(UserCode(spec)) as code:
-        (rollout,) = Player(spec, engine, turns, code, {}).groups(problems, {0: turns.prompt(QUESTION)}, 1, 1, 1)[0]
+        (rollout,) = Player(spec, engine, turns, code, {}).groups(problems, {0: prompt}, 1, 1, 1)[0]
     return rollout, turns, tokenizer
 
 

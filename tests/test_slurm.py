@@ -18,6 +18,7 @@ from launcher.schedulers.slurm.script import multinode_script
 from launcher.spec.compose import compose_hardware
 from launcher.spec.schema import Hardware
 
+from support import stages
 from support.commands import (
     ROOT,
     TIMEOUT,
@@ -163,6 +164,7 @@ def test_fsdp_across_uneven_nodes_uses_every_gpu(cluster, faulty, unbroken):
 
 
 @slow
+@pytest.mark.sweep
 def test_script_works_as_it_is_with_the_default_recipe(cluster, smollm):
     job = sbatch("", ON_CPU, "train.steps=1", "train.global_batch_size=2", "eval.size=0")
     assert finish(job) == "COMPLETED", log(job)
@@ -180,7 +182,7 @@ INHERITED |= {"SLURM_CPUS_PER_TASK": "99", "SLURM_GPUS_PER_TASK": "3", "SLURM_NT
     ("options", "ranks"),
     [
         in_sweep("--gres=gpu:2 --mem=40G", [2, 2]),
-        ("--gpus-per-node=2 --mem-per-gpu=20G", [2, 2]),
+        in_sweep("--gpus-per-node=2 --mem-per-gpu=20G", [2, 2]),
         ("--gpus=4 --cpus-per-gpu=4", [3, 1]),
         in_sweep("--ntasks-per-node=2 --gpus-per-task=1", [2, 2]),
         in_sweep("--exclusive --mem=0", [4, 4]),
@@ -275,6 +277,7 @@ def test_hardware_that_contradicts_the_allocation_is_refused(options, arguments,
 
 @slow
 @pytest.mark.cold
+@pytest.mark.sweep
 def test_signalled_job_requeues_and_ends_as_the_unbroken_run(cluster, faulty, hold, unbroken):
     job = sbatch("", *faulty, ON_CPU, "train.steps=30", f"task.args.hold={hold}")
     run = Path(f"runs/run-job{job}")
@@ -334,6 +337,20 @@ def test_two_jobs_share_nodes_and_submit_stop_resume_and_after_work(cluster, fau
     assert (third / "events.jsonl").stat().st_mtime > (second / "events.jsonl").stat().st_mtime
 
 
+@slow
+@pytest.mark.parametrize("command", ["sbatch", in_sweep("submit")])
+def test_stages_run_as_one_job(command, cluster, world, tmp_path):
+    arguments = [f"recipe={stages.write_recipe(tmp_path, world)}", ON_CPU, "output_dir=run"]
+    if command == "sbatch":
+        job = sbatch("", *arguments)
+    else:
+        job = re.search(r"Submitted job (\d+)", call("submit", *arguments, "hardware.nodes=2").out)[1]
+    assert finish(job) == "COMPLETED", [each.read_text() for each in Path().rglob("slurm-*.out")]
+    for stage in ("1-sft", "2-grpo", "3-dpo"):
+        assert places(f"run/{stage}") == [("node1", 0), ("node2", 0)] and Path("run", stage, "model").is_dir()
+    assert metrics("run/3-dpo")[0]["loss"] == pytest.approx(0.6931, abs=1e-4), "its reference is the stage before"
+
+
 def on_host(cluster, index, command):
     """A shell in a node's network namespace, under a name of its own that nothing resolves."""
     enter = ["ip", "netns", "exec", cluster.namespaces[index], "unshare", "--uts", "--mount"]
@@ -359,7 +376,7 @@ def test_without_slurm_the_same_script_runs_on_each_host(cluster, faulty, unbrok
 @pytest.mark.parametrize(
     ("commands", "patience", "told"),
     [
-        ({0: ""}, 15, "1 of 2 nodes did not check in within 15s; these did: host0"),
+        in_sweep({0: ""}, 15, "1 of 2 nodes did not check in within 15s; these did: host0"),
         in_sweep({1: ""}, 15, "host1 could not reach the head node at 10.213.91.1"),
         # Half of this goes on looking for the file, and torch must be imported in the other half.
         in_sweep({0: "", 1: "mount --bind copy run && "}, 60, "host1 cannot see a file that host0 wrote"),

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from launcher.errors import Refusal
 from launcher.spec import library
-from launcher.spec.compose import compose
+from launcher.spec.compose import compose, compose_stages
 from launcher.spec.dump import key_reference, recipe_text
 from launcher.spec.keys import all_keys
 
@@ -193,7 +193,8 @@ def test_secrets_are_refused(monkeypatch):
     st.sampled_from(sorted(library.available("recipe"))),
 )
 def test_resolved_recipe_composes_to_the_same_spec(text, name):
-    spec = compose([f"recipe={name}", f"data.split={text}", f"model.template_args.x={text}"])
+    stage = ["stage=sft"] if compose_stages([f"recipe={name}"]) else []
+    spec = compose([f"recipe={name}", *stage, f"data.split={text}", f"model.template_args.x={text}"])
     Path("again.yaml").write_text(recipe_text(spec), encoding="utf-8")
     assert compose(["recipe=again.yaml"]) == spec
 

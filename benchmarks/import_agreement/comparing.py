@@ -19,7 +19,7 @@ from launcher.results.weights import SavedTensors
 from launcher.run.schedule import is_due, learning_rate
 from launcher.spec.complete import complete
 from launcher.spec.schema import Spec
-from launcher.tasks.causal_lm.inputs import prepare_data
+from launcher.tasks.inputs import prepare_data
 
 _POLICY = "weights.policy."
 Sequences = tuple[tuple[tuple[int, ...], tuple[bool, ...]], ...]

@@ -38,16 +38,17 @@ ask_to_stop() { [[ -z $run ]] || touch "$run/.control/attempt/stop"; }
 trap 'requeue=1; ask_to_stop' USR1
 trap ask_to_stop TERM
 
-# The plan is made once, from what each node reports.
-nodes=$("${on_each_node[@]}" "${job[@]}" survey)
-planned=$("${job[@]}" begin "${what[@]}" <<<"$nodes")
-mapfile -t answers <<<"$planned"
-run=${answers[0]}
-head=${answers[1]}
-port=${answers[2]}
-
-next=again
-while [[ $next == again ]]; do
+next=stage
+while [[ $next == stage || $next == again ]]; do
+  if [[ $next == stage ]]; then
+    # The plan of a run, or of each of its stages, is made once, from what each node reports.
+    nodes=$("${on_each_node[@]}" "${job[@]}" survey)
+    planned=$("${job[@]}" begin "${what[@]}" <<<"$nodes")
+    mapfile -t answers <<<"$planned"
+    run=${answers[0]}
+    head=${answers[1]}
+    port=${answers[2]}
+  fi
   [[ -z $requeue ]] || ask_to_stop
   LAUNCH_SUPERVISOR=$$ "${on_each_node[@]}" "${container[@]}" bash "$run/torchrun.sh" "$head" "$port" \
     2>"$run/logs/torchrun.log" &

@@ -21,12 +21,7 @@ if sys.version_info >= (3, 14):
 else:
     from backports import zstd
 
-COMPRESSED: dict[str, Callable[[Path], Any]] = {
-    ".gz": gzip.GzipFile,
-    ".zst": zstd.ZstdFile,
-    ".xz": lzma.LZMAFile,
-    ".bz2": bz2.BZ2File,
-}
+COMPRESSED: dict[str, Callable[[Any], Any]] = {".gz": gzip.open, ".zst": zstd.open, ".xz": lzma.open, ".bz2": bz2.open}
 DAMAGED = (EOFError, zlib.error, zstd.ZstdError, lzma.LZMAError)
 """What those raise for a broken file, besides OSError."""
 # What editors and spreadsheets write. Among all code pages, a few accents are often taken for a rare one.
@@ -38,21 +33,25 @@ _USUAL = (
 _PIECE, _FIRST_PIECES, _PIECES = 256, 8, 4096
 
 
-def _open_bytes(path: Path) -> IO[bytes]:
+def open_bytes(path: Path) -> IO[bytes]:
     unpacked = COMPRESSED.get(path.suffix.lower())
     return io.BufferedReader(unpacked(path)) if unpacked else path.open("rb")
 
 
-def _sample(path: Path) -> bytes:
+def _sample(file: IO[bytes]) -> bytes:
     """The start, and then what is not ASCII: a large file's first accent may come late."""
-    with _open_bytes(path) as file:
-        pieces = iter(lambda: file.readline(_PIECE), b"")
-        start = list(islice(pieces, _FIRST_PIECES))
-        return b"".join([*start, *islice((each for each in pieces if not each.isascii() or b"\0" in each), _PIECES)])
+    pieces = iter(lambda: file.readline(_PIECE), b"")
+    start = list(islice(pieces, _FIRST_PIECES))
+    return b"".join([*start, *islice((each for each in pieces if not each.isascii() or b"\0" in each), _PIECES)])
 
 
 def guess_encoding(path: Path) -> str:
-    sample = _sample(path)
+    with open_bytes(path) as file:
+        return encoding_of(file)
+
+
+def encoding_of(file: IO[bytes]) -> str:
+    sample = _sample(file)
     guess = chardet.detect(sample, max_bytes=len(sample) + 1, include_encodings=_USUAL, compat_names=False)
     encoding = guess["encoding"] if guess["encoding"] and guess["encoding"] != "ascii" else "utf-8"
     # A code page would read damaged UTF-8 without an error, and garble it all. As UTF-8 it is refused.
@@ -66,9 +65,9 @@ def open_text(path: Path, encoding: str | None = None, fix: str = "Save it as UT
     """A possibly compressed file, with every line end read as \\n."""
     encoding = encoding or guess_encoding(path)
     try:
-        with io.TextIOWrapper(_open_bytes(path), encoding=encoding) as file:
+        with io.TextIOWrapper(open_bytes(path), encoding=encoding) as file:
             yield file
     except UnicodeDecodeError:
-        with io.TextIOWrapper(_open_bytes(path), encoding=encoding, errors="replace") as file:
+        with io.TextIOWrapper(open_bytes(path), encoding=encoding, errors="replace") as file:
             line = next((number for number, text in enumerate(file, 1) if "\ufffd" in text), 1)
         raise Refusal(f"{path}, line {line}: the file is not all {encoding.upper()} text.", fix) from None

@@ -17,12 +17,15 @@ def plan(stored: dict[str, Any]) -> None:
     spec = stored["spec"]
     spec["lora"].setdefault("experts", "stock")
     spec["train"].setdefault("exact_embedding_state", False)
+    spec["data"].setdefault("stream", False)
     if spec["objective"] != "dpo":  # dpo.beta was taken under any objective, and had no effect
         spec.pop("dpo", None)
     if "keep_apart" not in spec["eval"]:
         spec["eval"]["keep_apart"] = False
         if classes := (stored.get("data") or {}).get("classes"):  # each spelling of a label was a class
             spec["classify"] = {"labels": classes}
+    if spec["objective"] == "classify":  # its labels were classes, whatever they looked like
+        spec.setdefault("classify", {}).setdefault("problem", "single_label")
     template = spec["model"]["chat_template"]
     if template and template.startswith("/") and os.path.isfile(template):  # a plan named the file, not its text
         with open_text(Path(template)) as file:

@@ -11,7 +11,7 @@ BETA = 0.5
 OBJECTIVES = {"kl": f"kl.beta={BETA}", "dpo": "objective=dpo"}
 
 
-def plain_curve(objective, model, frozen, world):
+def plain_curve(objective, model, frozen, world, sureness=1.0):
     tokenizer = AutoTokenizer.from_pretrained(world.model)
 
     def kl_loss(index):
@@ -30,6 +30,7 @@ def plain_curve(objective, model, frozen, world):
 
     def dpo_loss(index):
         rows = reference.step_rows(world.rows, index)
-        return -functional.logsigmoid(0.1 * (log_ratio(rows, "chosen") - log_ratio(rows, "rejected"))).mean()
+        margins = 0.1 * (log_ratio(rows, "chosen") - log_ratio(rows, "rejected"))
+        return functional.binary_cross_entropy_with_logits(margins, margins.new_full(margins.shape, sureness))
 
     return curve(reference.train(model, kl_loss if objective == "kl" else dpo_loss))

@@ -5,6 +5,7 @@ import shlex
 from contextlib import suppress
 from pathlib import Path
 
+from launcher.api import stages
 from launcher.api.display import Display
 from launcher.api.planning import plan_to_go_on, prepared_plan, write_run
 from launcher.errors import Refusal
@@ -19,9 +20,10 @@ from launcher.run.summary import job_state
 from launcher.run.supervise import conclude
 from launcher.schedulers import scheduler_of
 from launcher.schedulers.base import RunningJob
-from launcher.spec.compose import compose, label
+from launcher.spec.compose import compose, compose_stages, label
 from launcher.spec.layers import key_of
 from launcher.spec.schema import Spec
+from launcher.spec.stages import Stages
 from launcher.tasks import kind_of
 
 _MOST_IDLE_RESTARTS = 3
@@ -45,7 +47,13 @@ def _plan_again(job: RunningJob, folder: RunFolder, inventory: Inventory, restar
             f"this run waits for {status.after}, which is {before}.", "Finish that one, then `launch resume` this one."
         )
     same = [card.name for card in inventory.cards] == [rank.device for rank in old.ranks if rank.gpu_index]
-    if restarted and old.hosts and same and old.ranks_per_node == tuple(node.ranks for node in inventory.nodes):
+    if (
+        restarted
+        and old.data
+        and old.hosts
+        and same
+        and old.ranks_per_node == tuple(node.ranks for node in inventory.nodes)
+    ):
         ranks = tuple(rank.model_copy(update={"gpu_uuid": None}) for rank in old.ranks)
         return old.model_copy(update={"hosts": tuple(node.host for node in inventory.nodes), "ranks": ranks})
     with suppress(OSError):
@@ -73,15 +81,28 @@ def _needs_default_recipe(overrides: list[str]) -> bool:
     return not ({"recipe", "task.target"} & given or {"model.name", "data.path"} <= given)
 
 
-def _folder_and_spec(job: RunningJob, run: str | None, overrides: list[str]) -> tuple[RunFolder, Spec]:
+def _folder_and_spec(job: RunningJob, run: str | None, overrides: list[str]) -> tuple[RunFolder, Spec, Stages]:
+    """The stages are given only where they are still to be planned."""
     if run:
-        folder = RunFolder.existing(run)
-        return folder, folder.plan().spec
+        folder = RunFolder.existing(run).current_stage()
+        return folder, folder.plan().spec, {}
     recipe = ["recipe=quickstart"] if _needs_default_recipe(overrides) else []
     arguments = ["hardware=slurm", *recipe, *overrides]
-    spec, name = compose(arguments), f"{label(arguments)}-job{job.first_id}"
+    listed, name = compose_stages(arguments), f"{label(arguments)}-job{job.first_id}"
+    spec = next(iter(listed.values())) if listed else compose(arguments)
     folder = RunFolder(Path(spec.output_dir or Path(spec.hardware.runs_dir, name)))
-    return folder, spec.replace({"output_dir": str(folder.path)})
+    if listed and (first := RunFolder(folder.path / next(iter(listed)))).status().job == job.id:
+        return _folder_and_spec(job, str(first.path), [])
+    there = {"output_dir": str(folder.path)}
+    return folder, spec.replace(there), {name: each.replace(there) for name, each in listed.items()}
+
+
+def _plan_stages(job: RunningJob, listed: Stages, inventory: Inventory, display: Display) -> tuple[RunFolder, Plan]:
+    """Returns the first."""
+    check_early(next(iter(listed.values())), inventory)
+    listed = {name: job.as_allocated(spec, inventory) for name, spec in listed.items()}
+    folder = stages.write_all(listed, stages.prepared_plans(listed, inventory, display), "", with_job_scripts=True)
+    return folder, folder.plan()
 
 
 def size(job: RunningJob, run: str | None, overrides: list[str], script: str, display: Display) -> list[object]:
@@ -95,7 +116,7 @@ def size(job: RunningJob, run: str | None, overrides: list[str], script: str, di
 
 def begin(job: RunningJob, run: str | None, overrides: list[str], surveys: str, display: Display) -> list[object]:
     """Plans for the nodes that the job has. Returns the run folder, and the address and port where its ranks meet."""
-    folder, spec = _folder_and_spec(job, run, overrides)
+    folder, spec, listed = _folder_and_spec(job, run, overrides)
     scheduler = scheduler_of(spec.hardware)
     if not run and _needs_default_recipe(overrides):
         display.say(
@@ -107,7 +128,9 @@ def begin(job: RunningJob, run: str | None, overrides: list[str], surveys: str, 
     try:
         allocation = job.allocation(surveys, spec.hardware)
         counts = _count_restart(folder, restarted)
-        if run or restarted:
+        if listed:
+            folder, plan = _plan_stages(job, listed, allocation.inventory, display)
+        elif run or restarted or folder.stages():
             plan = _plan_again(job, folder, allocation.inventory, restarted, display)
         else:
             plan = _plan_new(job, folder, spec, allocation.inventory, display)
@@ -124,7 +147,7 @@ def begin(job: RunningJob, run: str | None, overrides: list[str], surveys: str, 
     return [folder.path, allocation.head_address, allocation.port]
 
 
-def end(folder: RunFolder, signalled: bool, display: Display) -> str | None:
+def end(job: RunningJob, folder: RunFolder, signalled: bool, display: Display) -> str | None:
     """What the script does next, or None if the run failed."""
     if failure := conclude(folder, folder.logs / "torchrun.log"):
         if told := plan_smaller(folder, failure):
@@ -136,10 +159,17 @@ def end(folder: RunFolder, signalled: bool, display: Display) -> str | None:
         return None
     if folder.placement_file.exists():
         display.placement(folder)
-    if folder.status().state == "finished":
+    is_asked = folder.stop_file.exists()
+    by_the_user = is_asked and bool(folder.stop_file.read_text())
+    if following := folder.next_stage():
+        folder = following
+        if not (signalled or is_asked):
+            folder.set_status(state="starting", job=job.id)
+            return "stage"
+    elif folder.status().state == "finished":
         return "done"
-    if signalled and not folder.stop_file.read_text():
-        folder.set_status(state="queued")
+    if signalled and not by_the_user:
+        folder.set_status(state="queued", job=job.id)
         display.say("The job goes back to the queue, and will go on from this checkpoint.")
         return "requeue"
     display.say(f"Continue with: launch resume {shlex.quote(str(folder.path))}")

@@ -7,20 +7,22 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from launcher.api import submitting
+from launcher.api import stages, submitting
 from launcher.api.display import Display
 from launcher.api.evaluating import evaluate_as_it_is, sets_length
 from launcher.api.overrides import Name, Overrides, as_overrides
-from launcher.api.planning import plan_only, plan_to_train_here, write_run
+from launcher.api.planning import plan_only, plan_to_train_here, resolved, write_run
 from launcher.api.run import Run
 from launcher.api.training import train_anew
 from launcher.data.schema import DataFacts
-from launcher.errors import RunFailed
+from launcher.errors import Refusal, RunFailed
 from launcher.files import local_path
 from launcher.plan.schema import Plan
 from launcher.run.create import check_unused, new_folder
-from launcher.spec.compose import compose, label
+from launcher.spec.compose import compose, compose_stages, label
+from launcher.spec.schema import Spec
 from launcher.tasks import kind_of
+from launcher.tasks.earlier_runs import with_results, with_stand_ins
 from launcher.units import counted
 
 _CANNOT_SHOW = (
@@ -29,7 +31,10 @@ _CANNOT_SHOW = (
 
 
 class Job:
-    """A recipe, hardware and overrides, composed and checked. What cannot work raises `Refusal`."""
+    """A recipe, hardware and overrides, composed and checked. What cannot work raises `Refusal`.
+
+    Where the recipe has `stages`, `spec` and `plan` are of the first, and the other methods take them all.
+    """
 
     def __init__(
         self,
@@ -40,7 +45,9 @@ class Job:
         display: Display | None = None,
     ) -> None:
         arguments = as_overrides(overrides, recipe=recipe, hardware=hardware)
-        self.spec, self.name, self.display = compose(arguments), label(arguments), display or Display()
+        self.stages = compose_stages(arguments)
+        self.spec = next(iter(self.stages.values())) if self.stages else compose(arguments)
+        self.name, self.display = label(arguments), display or Display()
         self._sets_length = sets_length(arguments)
 
     def __repr__(self) -> str:
@@ -53,41 +60,63 @@ class Job:
         """
         if out is None:
             return plan_only(self.spec)
+        if self.stages:
+            raise Refusal("--out writes one run, and a later stage's files depend on the results before it.")
         path = local_path("--out", out)
         check_unused(path, replace_plan=True)
-        plan = plan_only(self.spec.replace({"output_dir": str(path)}))
+        spec = self.spec.replace({"output_dir": str(path)})
+        plan = plan_only(with_results(spec, self.display.say, has_begun=False))
         unread = plan.model_copy(update={"data": None})  # the workers read the data as it is by then
         write_run(new_folder(plan.spec, ""), unread, with_job_script=plan.spec.hardware.is_cluster)
         return plan
 
+    def plans(self) -> dict[str, Plan]:
+        """Each stage's, by the name of its folder. A later one has the first's model in place of a result."""
+        return stages.plans_only(self.stages) if self.stages else {self.name: self.plan()}
+
     def prepare(self) -> DataFacts:
         """Fetch the model and tokenise the data, so that the run needs no network."""
-        kind, say = kind_of(self.spec), self.display.say
-        kind.require_language_model(self.spec, "fetches its own model and data, so there is nothing to prepare.")
-        spec = kind.resolve(self.spec, fetch=True)
+        first = self._prepare(self.spec, has_stand_ins=False)
+        for name, spec in list(self.stages.items())[1:]:
+            with stages.naming(name):
+                self._prepare(with_stand_ins(spec, self.stages, for_unmerged=True), has_stand_ins=True)
+        return first
+
+    def _prepare(self, spec: Spec, has_stand_ins: bool) -> DataFacts:
+        kind_of(spec).require_language_model(spec, "fetches its own model and data, so there is nothing to prepare.")
+        kind, say = kind_of(spec := resolved(spec, self.display)), self.display.say
         with self.display.tokenising() as progress:
             prepared = kind.prepare(spec, progress)
         assert prepared
-        spec = kind.with_data(spec, prepared)
-        warnings, data = kind.fetch(spec, prepared), prepared.facts
+        spec, data = kind.with_data(spec, prepared), prepared.facts
+        if has_stand_ins:
+            kind.fetch_ahead(spec, prepared)
+        warnings = [] if has_stand_ins else kind.fetch(spec, prepared)
         say(f"Model: {spec.model.name}" + (f" at {spec.model.revision}" if spec.model.revision else ""))
         for note, cache in zip(data.notes, (*data.train_caches, data.eval_cache), strict=False):
             say(f"Data: {note}, in {cache}")
         for notice in (*data.notices, *warnings):
             self.display.warn(notice)
-        say(
-            f"Ready: {counted(data.examples, 'example')} and {counted(data.tokens, 'token')}. The run needs no network."
-        )
+        if data.streams:
+            say("Ready. The run streams its data, so it needs the network for any source that is on a hub.")
+        else:
+            counts = f"{counted(data.examples, 'example')} and {counted(data.tokens, 'token')}"
+            say(f"Ready: {counts}. The run needs no network.")
         return data
 
     def rehearse(self) -> None:
         """Run the planned strategy for a few steps on the CPU, with a shrunken model."""
-        self.display.plan(plan := self.plan())
+        for plan in self.plans().values():
+            self._rehearse(plan)
+        self.display.say(f"\nThe rehearsal passed, and its files are removed. It cannot show {_CANNOT_SHOW}.")
+
+    def _rehearse(self, plan: Plan) -> None:
+        self.display.plan(plan)
         from launcher.plan.rehearsal import stage
 
         scratch, keeps_logs = Path(tempfile.mkdtemp(prefix="launch-rehearsal-")), False
         try:
-            small, notes = stage(plan, scratch, *kind_of(self.spec).stand_ins(plan, scratch))
+            small, notes = stage(plan, scratch, *kind_of(plan.spec).stand_ins(plan, scratch))
             self.display.say("\n  ".join(["\nRehearsal", *notes]))
             train_anew(plan_to_train_here(small, self.display), "rehearsal", self.display)
         except RunFailed:
@@ -96,10 +125,11 @@ class Job:
         finally:
             if not keeps_logs:
                 shutil.rmtree(scratch)
-        self.display.say(f"\nThe rehearsal passed, and its files are removed. It cannot show {_CANNOT_SHOW}.")
 
     def train(self) -> Run:
         """On this machine, in processes of its own, until it ends or is stopped. A failure raises `RunFailed`."""
+        if self.stages:
+            return Run(stages.train_all(self.stages, self.name, self.display).path.parent, display=self.display)
         self.display.plan(plan := plan_to_train_here(self.spec, self.display))
         return Run(train_anew(plan, self.name, self.display).path, display=self.display)
 
@@ -110,5 +140,9 @@ class Job:
     def submit(self, after: Run | Name | None = None) -> Run:
         """Send it to Slurm, to start once the run `after` has finished."""
         before = submitting.predecessor(os.fspath(after) if after else None)
-        self.display.plan(plan := submitting.job_plan(self.spec, before, self.display))
+        if self.stages:
+            return Run(
+                stages.submit_all(self.stages, self.name, before, self.display).path.parent, display=self.display
+            )
+        self.display.plan(plan := submitting.job_plan(self.spec, self.display, waits=bool(before)))
         return Run(submitting.submit(plan, self.name, before, self.display).path, display=self.display)

@@ -1,6 +1,9 @@
 """From a Spec to a plan: with nothing fetched, with everything at hand, or for a run that goes on."""
 
+from __future__ import annotations
+
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from launcher.api.display import Display
 from launcher.errors import Refusal
@@ -17,6 +20,10 @@ from launcher.run.resume import check_checkpoint
 from launcher.run.schedule import describe_extension
 from launcher.spec.schema import Spec
 from launcher.tasks import kind_of
+from launcher.tasks.earlier_runs import with_results, with_stand_ins
+
+if TYPE_CHECKING:
+    from launcher.data.facts import PreparedData
 
 
 def inventory_here(spec: Spec) -> Inventory:
@@ -35,32 +42,56 @@ def inventory_here(spec: Spec) -> Inventory:
     return inventory
 
 
+def resolved(spec: Spec, display: Display, fetch: bool = True, has_begun: bool = False) -> Spec:
+    """With all that the models' own files decide. Only then is its kind of task known."""
+    if spec.model.name:
+        from launcher.models.family import with_family
+
+        spec = with_results(spec, display.say, has_begun)
+        spec = spec if has_begun else with_family(spec)
+    return kind_of(spec).resolve(spec, fetch, has_begun)
+
+
 def plan_only(spec: Spec, inventory: Inventory | None = None) -> Plan:
     """Needs no GPU or weights, and only such data as is at hand and decides the plan."""
-    inventory, kind = inventory or take_inventory(spec.hardware, to_run_here=False), kind_of(spec)
+    inventory = inventory or take_inventory(spec.hardware, to_run_here=False)
     check_early(spec, inventory)
     from launcher.plan.planner import make_plan
 
-    spec, prepared = kind.look_at_data(kind.resolve(spec, fetch=False))
-    return with_result_warnings(make_plan(spec, inventory, kind.facts(spec, prepared)))
+    spec = resolved(with_stand_ins(spec, for_unmerged=True), Display(), fetch=False)
+    spec, prepared = kind_of(spec).look_at_data(spec)
+    return with_result_warnings(make_plan(spec, inventory, kind_of(spec).facts(spec, prepared)))
+
+
+def _with_data(
+    spec: Spec, inventory: Inventory, display: Display, begun: Plan | None, allow_changes: bool
+) -> tuple[Plan, PreparedData | None]:
+    if inventory.at_hand:
+        check_torch(inventory.cards)
+    from launcher.plan.planner import make_plan
+
+    kind = kind_of(spec := resolved(spec, display, has_begun=bool(begun)))
+    with display.tokenising() as progress:
+        prepared = kind.prepare(spec, progress, begun, allow_changes)
+    spec = kind.with_data(spec, prepared, begun)
+    return make_plan(spec, inventory, kind.facts(spec, prepared)), prepared
 
 
 def prepared_plan(
     spec: Spec, inventory: Inventory, display: Display, begun: Plan | None = None, allow_changes: bool = False
 ) -> Plan:
     """Tokenise, plan, and only then fetch the weights. `begun` is for a resumed run."""
-    if inventory.at_hand:
-        check_torch(inventory.cards)
-    from launcher.plan.planner import make_plan
-
-    kind = kind_of(spec)
-    spec = kind.resolve(spec, fetch=True, has_begun=bool(begun))
-    with display.tokenising() as progress:
-        prepared = kind.prepare(spec, progress, begun, allow_changes)
-    spec = kind.with_data(spec, prepared, begun)
-    plan = make_plan(spec, inventory, kind.facts(spec, prepared))
-    warnings = kind.fetch(spec, prepared, has_begun=bool(begun))
+    plan, prepared = _with_data(spec, inventory, display, begun, allow_changes)
+    warnings = kind_of(plan.spec).fetch(plan.spec, prepared, has_begun=bool(begun))
     return with_result_warnings(plan.model_copy(update={"warnings": (*plan.warnings, *warnings)}))
+
+
+def plan_ahead(spec: Spec, inventory: Inventory, display: Display) -> Plan:
+    """The same for a spec that has stand-ins."""
+    check_early(spec, inventory)
+    plan, prepared = _with_data(spec, inventory, display, None, False)
+    kind_of(plan.spec).fetch_ahead(plan.spec, prepared)
+    return plan
 
 
 def plan_to_train_here(spec: Spec, display: Display) -> Plan:
@@ -102,7 +133,7 @@ def plan_to_go_on(
     check_disk(plan, folder.path)
     if saved is None or plan.data is None:
         return plan, []
-    task = kind_of(spec).task(folder, plan, as_saved=False)
+    task = kind_of(plan.spec).task(folder, plan, as_saved=False)
     allowed = allow_changes or saved.step <= old.changes_allowed_at
     changes = check_checkpoint(plan, saved.manifest(), task.fingerprint(), allowed, old.data)
     notes = [f"Going on although {change}." for change in changes]

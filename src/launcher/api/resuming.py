@@ -5,6 +5,7 @@ import sys
 
 from launcher.api.display import Display
 from launcher.api.planning import inventory_here, plan_to_go_on, write_run
+from launcher.api.stages import move_following, train_following
 from launcher.api.submitting import cluster_inventory, predecessor, send
 from launcher.api.training import train_in
 from launcher.errors import Refusal
@@ -77,6 +78,7 @@ def resume(folder: RunFolder, overrides: list[Override], allow_changes: bool, no
         display.plan(plan)
         display.say("")
         has_job_script = submits or (folder.path / scheduler_of(spec.hardware).script_name).exists()
+        move_following(folder, overrides)
         write_run(folder, plan, with_job_script=has_job_script and not _keeps_job_script(folder, old, spec))
         folder.set_status(state="stopped")  # whatever it was, it now has steps to go
         for note in notes + more:
@@ -91,6 +93,8 @@ def resume(folder: RunFolder, overrides: list[Override], allow_changes: bool, no
             train_in(folder, display)
     if submits:
         send(folder, predecessor(status.after), display)
+    elif not no_start:
+        train_following(folder, display)
 
 
 def _inventory(old: Plan, spec: Spec, submits: bool, only_writes: bool) -> Inventory:

@@ -36,9 +36,17 @@ class Run:
     """A run that exists on disk, whether it is queued, running or over: watch, resume, evaluate or export it."""
 
     def __init__(self, path: Name, *, display: Display | None = None) -> None:
-        """By its path, or its name under ./runs."""
-        self.folder, self.display = RunFolder.existing(os.fspath(path)), display or Display()
-        self.path = self.folder.path
+        """By its path, or its name under ./runs. The folder of all stages is always the one whose turn it is."""
+        self.display, self._named = display or Display(), RunFolder.existing(os.fspath(path))
+        self._follows_stages = bool(self._named.stages()) and self._named.path.name != Path(path).name
+
+    @property
+    def folder(self) -> RunFolder:
+        return self._named.current_stage() if self._follows_stages else self._named
+
+    @property
+    def path(self) -> Path:
+        return self.folder.path
 
     def __fspath__(self) -> str:
         return str(self.path)
@@ -100,9 +108,13 @@ class Run:
         *,
         checkpoint: str | int = RESULT,
         tuned: bool = True,
+        rows: Name | None = None,
     ) -> dict[str, float]:
-        """`eval_loss` and any other metrics, on the held-out data or on `eval.path`. It runs on this machine."""
-        return self.evaluations(hardware, overrides, checkpoint=checkpoint, tuned=[tuned])[0].metrics
+        """`eval_loss` and any other metrics, on the held-out data or on `eval.path`. It runs on this machine.
+
+        Each example's own loss goes to the file `rows`, for the training data too.
+        """
+        return self.evaluations(hardware, overrides, checkpoint=checkpoint, tuned=[tuned], rows=rows)[0].metrics
 
     def evaluations(
         self,
@@ -111,15 +123,15 @@ class Run:
         *,
         checkpoint: str | int = RESULT,
         tuned: Sequence[bool] = (False, True),
+        rows: Name | None = None,
     ) -> list[Evaluation]:
         """Before and after, with the generated answers where `eval.score` asks for them."""
         changes = as_overrides(overrides, hardware=hardware)
         if self.plan().spec.hardware.is_cluster and "hardware" not in map(key_of, changes):
             changes = [*as_overrides((), hardware="auto"), *changes]
         plan, chosen = self._at(checkpoint, changes, evaluating.KEYS)
-        return evaluating.evaluate(
-            self.folder, plan, chosen, sorted(tuned), self.display, evaluating.sets_length(changes)
-        )
+        keeps_limit, target = evaluating.sets_length(changes), local_path("--rows", rows) if rows else None
+        return evaluating.evaluate(self.folder, plan, chosen, sorted(tuned), self.display, keeps_limit, target)
 
     def export(
         self,

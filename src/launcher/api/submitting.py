@@ -2,11 +2,11 @@
 
 import shlex
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from launcher.api.display import Display
-from launcher.api.planning import plan_only, write_run
+from launcher.api.planning import plan_only, resolved, write_run
 from launcher.data.count import count_rows
 from launcher.data.schema import DataFacts
 from launcher.errors import Refusal
@@ -19,6 +19,7 @@ from launcher.run.summary import job_state
 from launcher.schedulers import scheduler_of
 from launcher.spec.schema import Spec
 from launcher.tasks import kind_of
+from launcher.tasks.earlier_runs import with_stand_ins
 
 _CHECKED_ROWS = 200
 
@@ -31,33 +32,22 @@ def cluster_inventory(spec: Spec) -> Inventory:
     return inventory
 
 
-def _stand_ins(spec: Spec, before: RunFolder | None) -> dict[str, Any]:
-    """Where the spec reads the result of a run that has not finished, what that run started from has the same shape."""
-    if before is None or before.model.is_dir():
-        return {}
-    earlier, result = before.plan().spec, (str(before.path), str(before.model))
-    changes: dict[str, Any] = {}
-    if spec.model.name in result or spec.model.adapter in result:
-        changes["model"] = earlier.model.model_dump()
-    if spec.model.adapter in result:
-        changes["lora"] = earlier.lora.model_dump()
-    return changes | {key: earlier.model.name for key in ("reference", "teacher") if spec.get(key) in result}
-
-
-def _fetch(spec: Spec, display: Display) -> tuple[Spec, DataFacts | None]:
+def _fetch(spec: Spec, display: Display, has_stand_ins: bool) -> tuple[Spec, DataFacts | None]:
     """Download all that the job needs, and try the first rows. The rest is tokenised in the job."""
-    kind = kind_of(spec)
-    spec = kind.resolve(spec, fetch=True)
+    kind = kind_of(spec := resolved(spec, display))
     sample = {
         "data.limit": min(spec.data.limit or _CHECKED_ROWS, _CHECKED_ROWS),
         "eval.size": "auto",
         "checkpoint.keep_best": False,
     }
-    prepared = kind.prepare(spec.replace(sample))
-    spec = kind.with_data(spec, prepared)
+    prepared = kind.prepare(spec if kind.streams(spec) else spec.replace(sample))  # a stream reads only those
+    # What the first rows say of the labels need not hold for all.
+    spec = kind.with_data(spec, prepared).replace({"classify.problem": spec.get("classify.problem")})
     for notice in prepared.facts.notices if prepared else ():
         display.warn(f"In the data's first rows: {notice}")
-    for warning in kind.fetch(spec, prepared):
+    if has_stand_ins:
+        kind.fetch_ahead(spec, prepared)
+    for warning in () if has_stand_ins else kind.fetch(spec, prepared):
         display.warn(warning)
     return spec, prepared.facts if prepared else None
 
@@ -67,10 +57,8 @@ def _likely_seconds(plan: Plan, spec: Spec, sample: DataFacts | None) -> float |
     if sample is None or not plan.tokens_per_second:
         return plan.total_seconds
     train = spec.train
-    if train.steps:
-        tokens = train.steps * (
-            train.global_batch_tokens or (train.global_batch_size or 0) * sample.tokens / sample.examples
-        )
+    if steps := train.steps:
+        tokens = steps * (train.global_batch_tokens or (train.global_batch_size or 0) * sample.tokens / sample.examples)
         return tokens / plan.tokens_per_second
     counts = [count_rows(spec, source) or 0 for source in spec.data.entries]
     if not all(counts):
@@ -79,19 +67,27 @@ def _likely_seconds(plan: Plan, spec: Spec, sample: DataFacts | None) -> float |
     return sample.tokens * times_the_sample * (train.epochs or 1) / plan.tokens_per_second
 
 
-def job_plan(spec: Spec, before: RunFolder | None, display: Display) -> Plan:
+def with_time_limit(plan: Plan, covered: Sequence[Plan]) -> Plan:
+    """For a job that runs all of those."""
+    times, hardware = [each.total_seconds for each in covered], plan.spec.hardware
+    seconds = None if None in times else sum(filter(None, times))
+    limit, told = scheduler_of(hardware).time_limit(hardware, seconds, max(each.time_factor for each in covered))
+    return plan.model_copy(update={"time_limit": limit, "reasons": plan.reasons | {"time_limit": told}})
+
+
+def job_plan(spec: Spec, display: Display, waits: bool = False, has_stand_ins: bool = False) -> Plan:
+    """With `waits`, it may name a run that has not finished."""
     if spec.output_dir:
         check_unused(Path(spec.output_dir))
-    scheduler = scheduler_of(spec.hardware)
-    scheduler.check_path(Path(spec.output_dir or spec.hardware.runs_dir))
-    stand_ins = _stand_ins(spec, before)
-    plan = plan_only(spec.replace(stand_ins), cluster_inventory(spec))
+    scheduler_of(spec.hardware).check_path(Path(spec.output_dir or spec.hardware.runs_dir))
+    standing_in = with_stand_ins(spec) if waits else spec
+    has_stand_ins |= standing_in != spec
+    plan = plan_only(standing_in, cluster_inventory(spec))
     check_disk(plan, Path(spec.output_dir or spec.hardware.runs_dir))
-    fetched, sample = _fetch(spec.replace(stand_ins), display)
+    fetched, sample = _fetch(standing_in, display, has_stand_ins)
     seconds = _likely_seconds(plan, spec, sample)
-    limit, told = scheduler.time_limit(spec.hardware, seconds, plan.time_factor)
-    changes = {"total_seconds": seconds, "time_limit": limit, "reasons": plan.reasons | {"time_limit": told}}
-    return plan.model_copy(update={"spec": spec if stand_ins else fetched, "data": None, **changes})
+    plan = plan.model_copy(update={"spec": spec if has_stand_ins else fetched, "data": None, "total_seconds": seconds})
+    return with_time_limit(plan, [plan])
 
 
 def send(folder: RunFolder, before: RunFolder | None, display: Display) -> None:

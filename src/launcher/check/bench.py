@@ -17,8 +17,8 @@ from launcher.run.create import new_folder, write_plan
 from launcher.run.folder import RunFolder
 from launcher.run.lifetime import die_with_parent
 from launcher.spec.compose import compose
-from launcher.tasks.causal_lm.inputs import prepare_data
 from launcher.tasks.causal_lm.workload import language_facts
+from launcher.tasks.inputs import prepare_data
 
 # Of a loss against plain fp32 PyTorch on the CPU.
 EXACT, ROUNDED = 1e-4, 0.05

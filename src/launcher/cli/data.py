@@ -9,10 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 from rich.text import Text
 
+from launcher.api.display import Display
+from launcher.api.planning import resolved
 from launcher.cli.screen import console, say, show, table, tokenising
 from launcher.models.heads import head_of
 from launcher.spec.compose import compose
 from launcher.tasks import kind_of
+from launcher.tasks.earlier_runs import with_stand_ins
 from launcher.terminal import printable
 from launcher.units import counted
 
@@ -31,7 +34,8 @@ def add_options(parser: ArgumentParser) -> None:
 
 def _as_json(example: "Example", corpus: "Corpus") -> str:
     line: dict[str, Any] = dict(corpus.row_format.shown_fields(example))
-    for prefix, sequence in zip(("", "rejected_"), example.sequences, strict=False):
+    for side, sequence in corpus.row_format.shown_sequences(example).items():
+        prefix = "" if side in ("", "chosen") else f"{side}_"
         line |= {f"{prefix}input_ids": sequence.ids.tolist(), f"{prefix}labels": sequence.labels().tolist()}
         if sequence.media:
             line[f"{prefix}media"] = [
@@ -82,6 +86,7 @@ def run(options: Namespace) -> None:
     from launcher.data.facts import prepare_data
     from launcher.models.tokenizer import load_tokenizer
 
+    spec = resolved(with_stand_ins(spec, for_unmerged=True), Display(), fetch=False)
     tokenizer = load_tokenizer(spec.model)
     with tokenising() as progress:
         data, corpus = prepare_data(spec, tokenizer, progress)
@@ -92,13 +97,15 @@ def run(options: Namespace) -> None:
         for example in examples:
             print(_as_json(example, corpus))
         return
-    for note in filter(None, (*data.notes, data.describe_classes())):
+    for note in filter(None, (*data.notes, data.describe_classes(), *data.mix)):
         say(note)
     for notice in data.notices:
         say(notice, "yellow")
     trained = sum(each.targets for each in corpus.summaries) / sum(each.tokens for each in corpus.summaries)
     are_prompts = corpus.row_format.is_prompt_only
     fate = "all of them prompts" if are_prompts else f"{trained:.0%} of them trained"
+    if data.streams:
+        say(f"The data is {data.describe_size()}. What follows is of the rows that are read first.")
     say(f"{counted(data.examples, 'example')} to train on, with {counted(data.tokens, 'token')}, {fate}.")
     say(f"{counted(data.eval_examples, 'example')} to evaluate on. The run takes {counted(data.steps, 'step')}.\n")
     _histogram(corpus)
@@ -106,8 +113,8 @@ def run(options: Namespace) -> None:
         example = examples[index]
         fields = "".join(f", {name} {value}" for name, value in corpus.row_format.shown_fields(example).items())
         marks = "⟦trained⟧ tokens are" if head_of(spec).predicts_tokens else "the ⟦scored⟧ token is"
+        marks = "⟦what counts⟧ is" if spec.has_plain_inputs and not head_of(spec).predicts_tokens else marks
         marks = "the model goes on from here" if are_prompts else f"{marks} marked"
-        sides = (", chosen", ", rejected") if len(example.sequences) == 2 else ("",)
-        for side, sequence in zip(sides, example.sequences, strict=True):
-            say(f"\nExample {index + 1}{side}{fields}; {marks}", "bold")
+        for side, sequence in corpus.row_format.shown_sequences(example).items():
+            say(f"\nExample {index + 1}{side and ', '}{side}{fields}; {marks}", "bold")
             console.print(_highlighted(sequence, tokenizer), soft_wrap=True)

@@ -28,7 +28,7 @@ def run(options: Namespace) -> int:
         elif options.step == "begin":
             lines = in_job.begin(job, options.run, options.overrides, sys.stdin.read(), Screen())
         else:
-            lines = [in_job.end(RunFolder.existing(options.run), options.requeue, Screen())]
+            lines = [in_job.end(job, RunFolder.existing(options.run), options.requeue, Screen())]
     if lines == [None]:
         return FAILED
     print(*lines, sep="\n")

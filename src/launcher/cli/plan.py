@@ -5,7 +5,9 @@ import shlex
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
+from launcher.api import stages
 from launcher.api.job import Job
+from launcher.cli.display import Screen
 from launcher.cli.main import DONE, REFUSED
 from launcher.cli.plan_view import show_alternatives, show_plan
 from launcher.cli.screen import say
@@ -24,6 +26,8 @@ def _compare(options: Namespace) -> int:
     if options.out:
         raise Refusal("--out writes one plan, and -m makes several.", "Choose one, and plan that.")
     jobs = [(name or "the only plan", Job(overrides=overrides)) for name, overrides in expand(options.overrides)]
+    if any(job.stages for _, job in jobs):
+        raise Refusal("-m compares single runs, and the recipe has stages.", "Add stage=NAME.")
     outcomes: list[tuple[str, Plan | Refusal]] = []
     for name, job in jobs:
         try:
@@ -42,10 +46,22 @@ def _compare(options: Namespace) -> int:
     return DONE if any(isinstance(each, Plan) for _, each in outcomes) else REFUSED
 
 
+def _stages(job: Job, as_json: bool) -> int:
+    plans = job.plans()
+    if as_json:
+        print(json.dumps({name: plan.model_dump(mode="json") for name, plan in plans.items()}, indent=2))
+    else:
+        stages.show(plans, job.display)
+    return DONE
+
+
 def run(options: Namespace) -> int:
     if options.multirun:
         return _compare(options)
-    plan = Job(overrides=options.overrides).plan(options.out)
+    job = Job(overrides=options.overrides, display=Screen())
+    if job.stages and not options.out:
+        return _stages(job, options.json)
+    plan = job.plan(options.out)
     if options.json:
         print(plan.model_dump_json(indent=2))
         return DONE

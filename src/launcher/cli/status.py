@@ -24,6 +24,7 @@ def run(options: Namespace) -> None:
     rows = {
         "run": str(folder.path),
         "state": summary.state,
+        "stages": ", ".join(f"{each.path.name} {summarise(each).state}" for each in folder.stages()),
         "suspended": summary.suspended and f"to go on: kill -CONT {' '.join(map(str, summary.suspended))}",
         "Slurm job": summary.job,
         "model": f"{summary.model} ({summary.method}), {summary.strategy} on {summary.devices}",

@@ -21,7 +21,7 @@ def run(options: Namespace) -> None:
         Job(overrides=options.overrides, display=screen).submit(options.after)
         return
     before = predecessor(options.after)
-    root, plans = sweep_plans(options.overrides, lambda spec: job_plan(spec, before, screen), screen)
+    root, plans = sweep_plans(options.overrides, lambda spec: job_plan(spec, screen, waits=bool(before)), screen)
     for name, plan in plans:
         submit(plan, name, before, screen)
     say(f"\nCompare them with: launch runs {shlex.quote(str(root))}")

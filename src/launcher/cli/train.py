@@ -49,7 +49,7 @@ def run(options: Namespace) -> int:
         return _sweep(options.overrides, Screen())
     job = Job(overrides=options.overrides, display=Screen())
     if options.cfg:
-        print_recipe(spec_yaml(job.spec))
+        print_recipe("---\n".join(map(spec_yaml, job.stages.values() or [job.spec])))
     else:
         job.train()
     return DONE

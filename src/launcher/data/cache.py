@@ -2,6 +2,7 @@
 
 `ids` and `trained` have a value for each token, and `ends` one for each sequence. For each example, `keys` has two
 hashes, and `field_offsets` says where its line of `fields` starts. `later` lists those that are not their row's first.
+`origins` has each example's file, as a place in the summary's list, and its row there.
 Where a run has images or audio, each line of `fields` also says where their files and their tokens are.
 """
 
@@ -24,16 +25,15 @@ from launcher.data.held_out import Keys, key_of
 from launcher.data.media.files import COPIES, stamp_of
 from launcher.data.media.items import Media
 from launcher.data.media.survey import Survey
+from launcher.data.rows import Origin, common_start
 
 CACHE_FORMAT = 2
 READING = 4
 """Goes up by one whenever the same rows and settings come to give other tokens."""
 
-PLACE = "place in its source"
-"""A field that says where a row came from. It is no part of the data, which stays the same if its lines move."""
 _MEDIA = "media of each sequence"
 
-_FILES = ("ids", "trained", "ends", "later", "keys", "fields", "field_offsets")
+_FILES = ("ids", "trained", "ends", "later", "keys", "fields", "field_offsets", "origins")
 _MOST_SHARED_LINES = 10_000
 _LINE = re.compile(rb".*")
 
@@ -68,38 +68,46 @@ class Summary(BaseModel):
     """0 where the row format has no fields."""
     named_classes: tuple[str, ...] = ()
     """As the data set itself lists them."""
+    files: list[tuple[str, str]] = []
+    """Each one's name, less the source's own, and what its rows are counted in."""
     media: Survey = Survey()
     copied_bytes: int = 0
     """Of the images and recordings that could not stay where they were."""
 
 
 def _as_bytes(fields: Fields) -> list[bytes]:
-    values = (value for name, value in fields.items() if name != PLACE)
-    return [(value if isinstance(value, str) else json.dumps(value)).encode() for value in values]
+    return [(value if isinstance(value, str) else json.dumps(value)).encode() for value in fields.values()]
 
 
 def _media_as_bytes(sequence: Tokens) -> bytes:
     return "".join(f"{media.digest}{media.size}" for media in sequence.media).encode()
 
 
-def _keys_of(row: EncodedRow) -> bytes:
+def keys_of(row: EncodedRow) -> bytes:
     ids = [each.ids.tobytes() + _media_as_bytes(each) for example in row.examples for each in example.sequences]
     whole = key_of(b"".join([*ids, *_as_bytes(row.examples[0].fields)]))
     return np.array([whole if row.prompt_key is None else row.prompt_key, whole], dtype=np.uint64).tobytes()
 
 
 class _Writer:
-    def __init__(self, files: dict[str, IO[bytes]], largest_added_token: int, input_bytes: InputBytes | None) -> None:
-        self.input_bytes = input_bytes
+    def __init__(
+        self, files: dict[str, IO[bytes]], source: str, largest_added_token: int, input_bytes: InputBytes | None
+    ) -> None:
+        self.input_bytes, self.start = input_bytes, common_start(source)
+        self.file_numbers: dict[tuple[str, str], int] = {}
         self.files, self.summary, self.digest = files, Summary(reading=READING), hashlib.sha256()
         self.seen = np.zeros(largest_added_token + 2, dtype=np.bool_)
         """Which tokens occur. The last entry stands for all that are higher."""
         self.offsets: dict[bytes, int] = {}
 
     def add_row(self, row: EncodedRow) -> None:
-        keys, summary = _keys_of(row), self.summary
+        keys, summary = keys_of(row), self.summary
+        file = self.file_numbers.setdefault(
+            (row.row.file.removeprefix(self.start), row.row.unit), len(self.file_numbers)
+        )
         for place, example in enumerate(row.examples):
             self.files["keys"].write(keys)
+            self.files["origins"].write(np.array([file, row.row.line], np.int64).tobytes())
             if place:
                 self.files["later"].write(np.int64(summary.examples).tobytes())
                 summary.later_examples += 1
@@ -140,16 +148,20 @@ class _Writer:
 
 
 def write_tokens(
-    folder: Path, rows: Iterable[EncodedRow], added_tokens: dict[int, str], input_bytes: InputBytes | None = None
+    folder: Path,
+    source: str,
+    rows: Iterable[EncodedRow],
+    added_tokens: dict[int, str],
+    input_bytes: InputBytes | None = None,
 ) -> Summary:
     """`input_bytes` is given where any row may have media."""
     with ExitStack() as stack:
         files: dict[str, IO[bytes]] = {name: stack.enter_context((folder / name).open("wb")) for name in _FILES}
-        writer = _Writer(files, max(added_tokens, default=0), input_bytes)
+        writer = _Writer(files, source, max(added_tokens, default=0), input_bytes)
         for row in rows:
             writer.add_row(row)
     summary = writer.summary
-    summary.digest = writer.digest.hexdigest()
+    summary.digest, summary.files = writer.digest.hexdigest(), list(writer.file_numbers)
     summary.special_tokens = {index: token for index, token in added_tokens.items() if writer.seen[index]}
     return summary
 
@@ -171,6 +183,7 @@ def _open(folder: Path) -> tuple[Summary, dict[str, NDArray[np.uint8]]]:
         "ends": 8 * summary.examples * summary.sequences_per_example,
         "later": 8 * summary.later_examples,
         "keys": 16 * summary.examples,
+        "origins": 16 * summary.examples if summary.files else 0,
         "fields": summary.field_bytes,
         "field_offsets": 8 * summary.examples if summary.field_bytes else 0,
     }
@@ -193,8 +206,9 @@ def is_whole(folder: Path) -> bool:
 class TokenCache:
     """The examples of one source, by their number. Only what is asked for is read from the disk."""
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, folder: Path, source: str = "") -> None:
+        """`source` is where its rows are now."""
+        self.folder, self.source, self._start = folder, source, common_start(source)
         self.summary, self._files = _open(folder)
         self._ids, self._loss_mask = self._files["ids"].view(np.int32), self._files["trained"].view(np.bool_)
         self._field_offsets = self._files["field_offsets"].view(np.int64)
@@ -211,7 +225,12 @@ class TokenCache:
         if stored := fields.pop(_MEDIA, None):
             pairs = zip(sequences, stored, strict=True)
             sequences = tuple(each._replace(media=tuple(map(self._media, own))) for each, own in pairs)
-        return Example(sequences, fields)
+        return Example(sequences, fields, self._origin(index) if self.summary.files else None)
+
+    def _origin(self, index: int) -> Origin:
+        file, row = self._files["origins"].view(np.int64)[2 * index : 2 * index + 2].tolist()
+        name, unit = self.summary.files[file]
+        return Origin(self.source, self._start + name, row, unit)
 
     def _media(self, stored: list[Any]) -> Media:
         media = Media.from_json(stored)

@@ -3,14 +3,14 @@
 import re
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from launcher.data.parsing.fields import normal, quoted
 from launcher.errors import Refusal
 
 _MOST_CLASSES = 10_000
 _FEW = 20  # up to this many labels are classes whatever they look like, as half-star ratings are
-_FRACTION = re.compile(r"[-+]?\d*[.,]\d+(e[-+]?\d+)?")
+_FRACTION = re.compile(r"[-+]?(\d*[.,]\d+(e[-+]?\d+)?|\d+e-\d+)", re.IGNORECASE)
 _LIST_THEM = "Check data.label_field. If these are the classes, list them in classify.labels."
 
 
@@ -23,18 +23,17 @@ def _is_number(label: str) -> bool:
     return label.removeprefix("-").isdecimal()
 
 
+def are_scores(labels: Collection[str]) -> bool:
+    """Whether they are too many different numbers to be classes."""
+    return len(labels) > _FEW and sum(bool(_FRACTION.fullmatch(label)) for label in labels) > _FEW // 2
+
+
 def _classes_of(counts: Counter[str]) -> tuple[str, ...]:
     """Each goes by its commonest spelling."""
     spellings = defaultdict(list)
     for label in sorted(counts, key=lambda label: (-counts[label], label)):
         spellings[_meaning(label)].append(label)
     names = [each[0] for each in spellings.values()]
-    if len(names) > _FEW and (scores := [name for name in names if _FRACTION.fullmatch(name)])[_FEW // 2 :]:
-        raise Refusal(
-            f"the labels are {len(names):,} different numbers, such as {quoted(scores[:4])}: scores, not classes.",
-            "Round them into a few classes first.",
-            _LIST_THEM,
-        )
     if len(names) > max(_FEW, counts.total() // 2):
         raise Refusal(
             f"{counts.total():,} rows have {len(names):,} different labels, such as {quoted(names[:4])}, "

@@ -13,6 +13,7 @@ from pydantic import BaseModel
 from launcher.data import held_out
 from launcher.data.cache import Summary, TokenCache, is_whole
 from launcher.data.formats import row_format_of
+from launcher.data.schema import Streamed
 from launcher.errors import Refusal
 from launcher.spec.schema import Spec
 
@@ -24,6 +25,8 @@ class Caches(BaseModel, frozen=True):
 
     train: tuple[str, ...]
     eval: str | None = None
+    streams: tuple[Streamed, ...] = ()
+    """Where the sources are streamed, and their caches hold only the first rows."""
 
     def exist(self) -> bool:
         return all(is_whole(Path(folder)) for folder in (*self.train, self.eval) if folder)
@@ -94,8 +97,10 @@ class Corpus:
     """The examples to train on and to evaluate on, as the recipe divides them."""
 
     def __init__(self, caches: Caches, spec: Spec) -> None:
-        self.sources = [TokenCache(Path(folder)) for folder in caches.train]
-        named = [TokenCache(Path(caches.eval))] if caches.eval else []
+        self.streams = caches.streams
+        paths = [source.path or "" for source in spec.data.entries]
+        self.sources = [TokenCache(Path(folder), path) for folder, path in zip(caches.train, paths, strict=True)]
+        named = [TokenCache(Path(caches.eval), spec.eval.path or paths[0])] if caches.eval else []
         self.all_training, self.all_evaluation = _whole(self.sources), _whole(named or self.sources)
         self.summaries = [cache.summary for cache in (*self.sources, *named)]
         self.vocabulary = spec.model.embedding_rows(self.summaries[0].vocabulary)
@@ -105,6 +110,9 @@ class Corpus:
         selected = self._selected(spec)
         self.train, self.eval = self._beside_named(selected, spec) if named else self._holding_out(selected, spec)
         weights = [source.weight for source in spec.data.entries if source.weight]
+        if weights and spec.data.weigh_by == "tokens":  # a source of long examples then gives fewer
+            each_source = np.split(self.train.sizes(), np.cumsum(self.train.counts())[:-1])
+            weights = [weight / float(sizes.mean()) for weight, sizes in zip(weights, each_source, strict=True)]
         self.mixture = list(zip(self.train.counts(), weights, strict=True)) if weights else []
         self.row_format = row_format_of(spec)
         self.row_format.survey(self)
@@ -161,4 +169,4 @@ class Corpus:
         return train, evaluation
 
     def fingerprint(self) -> str:
-        return self.train.fingerprint()
+        return self.train.fingerprint() + "".join(each.fingerprint for each in self.streams)

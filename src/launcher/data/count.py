@@ -1,6 +1,6 @@
 """How many rows a recipe reads, and whether they have media, found without tokenising them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import islice
@@ -12,7 +12,8 @@ from launcher.data.media.items import in_order
 from launcher.data.parsing.fields import only, without
 from launcher.data.parsing.media import NeedsTower, RowMedia
 from launcher.data.readers.sources import open_source
-from launcher.data.rows import Dropped
+from launcher.data.rows import Dropped, Row
+from launcher.data.stream.listing import Listing, is_streamed
 from launcher.data.tally import Remarks
 from launcher.errors import Refusal
 from launcher.spec.schema import Medium, Source, Spec
@@ -29,10 +30,17 @@ def count_rows(spec: Spec, source: Source) -> int | None:
     return spec.data.limit if count == _MOST_ROWS else count
 
 
+def _first_rows(spec: Spec, source: Source) -> Iterator[Row]:
+    if not is_streamed(spec):
+        return open_source(source).rows(partial(row_format_of(spec).understands, source=source))
+    listing = Listing(source, spec)  # opening the source would read all of it, for its fingerprint
+    return (row for piece in range(len(listing)) for row, _ in listing.rows(piece, None))
+
+
 def _first_medium(spec: Spec, source: Source, model_takes: Sequence[Medium]) -> Medium | None:
     row_format = row_format_of(spec)
     try:
-        rows = islice(open_source(source).rows(partial(row_format.understands, source=source)), _ROWS_LOOKED_AT)
+        rows = islice(_first_rows(spec, source), _ROWS_LOOKED_AT)
         for row in (only(each, source.only_fields) if source.only_fields else each for each in rows):
             text = without(row, row_format.own_columns(row, source))
             reader = row_format.reader(text, source, "")

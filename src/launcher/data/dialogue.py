@@ -81,6 +81,15 @@ class Continuation:
 
 
 @dataclass(frozen=True)
+class Retrieval:
+    """A query, a text that it is to find, and any that it is not to."""
+
+    anchor: str
+    positive: str
+    negatives: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
 class Tokenised:
     """A row that came as tokens, and is trained as it stands."""
 

@@ -8,7 +8,7 @@ from launcher.units import counted
 
 
 def describe_difference(old: DataFacts, new: DataFacts) -> list[str]:
-    told = []
+    told = ["a streamed source has other files, or a file has changed"] if old.streams != new.streams else []
     if (old.examples, old.tokens) != (new.examples, new.tokens):
         before, now = (f"{counted(each.examples, 'example')} of {counted(each.tokens, 'token')}" for each in (old, new))
         told.append(f"it was {before}, and is {now}")

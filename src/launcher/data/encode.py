@@ -46,7 +46,7 @@ ReadRow = Callable[[Row, Remarks], tuple[Fields, Content]]
 class _Read:
     """A row that waits for its batch to be tokenised."""
 
-    where: str
+    row: Row
     remarks: Remarks
     document: Document | None = None
     given: Tokenised | None = None
@@ -161,8 +161,13 @@ class Encoder:
         needed = is_added and ids[:1] != [self.bos]
         return [self.bos, *ids] if needed and self.bos is not None else ids
 
-    def encode(self, rows: Iterable[Row], read_row: ReadRow) -> Iterator[EncodedRow]:
-        """The examples of each dialogue together, and each window of a text by itself."""
+    def encode(
+        self, rows: Iterable[Row], read_row: ReadRow, refused: Callable[[Refusal], None]
+    ) -> Iterator[EncodedRow]:
+        """The examples of each dialogue together, and each window of a text by itself.
+
+        `refused` gets what is wrong with a row. Unless it raises that, the row is skipped.
+        """
         batch, size = list[_Read](), 0
         for row in rows:
             self.tally.rows += 1
@@ -171,26 +176,30 @@ class Encoder:
             except Dropped as reason:
                 self.tally.drop(str(reason), row.where)
                 continue
+            except Refusal as refusal:
+                refused(refusal)
+                continue
             size += batch[-1].size()
             if size > _BATCH_CHARACTERS:
                 yield from self._encode_batch(batch)
                 batch, size = [], 0
         yield from self._encode_batch(batch)
-        yield from (EncodedRow([window]) for window in self.windows.rest())
+        yield from (EncodedRow([window], row) for window in self.windows.end())
 
     def _read(self, row: Row, read_row: ReadRow) -> _Read:
-        read = _Read(row.where, Remarks())
+        read = _Read(row, Remarks())
         read.fields, contents = read_row(row, read.remarks)
         for content in contents:
             if isinstance(content, Document):
                 read.document = replace(content, text=self._spelled(content.text, read.remarks, wrapped=False))
                 read.prompt_key = text_key(content.text) if self.scored else None
             elif isinstance(content, Tokenised):
+                self._check_ids(content, row)
                 read.given, read.prompt_key = content, _key_of_given_prompt(content)
             elif isinstance(content, Continuation):
                 read.sides.append(self._continued(content, read.remarks))
                 read.prompt_key = text_key(content.prompt)
-            else:
+            elif isinstance(content, Dialogue | Unanswered):
                 read.templated, read.prompt_key = self.templated, prompt_key(content.messages)
                 try:
                     if isinstance(content, Unanswered):
@@ -206,6 +215,13 @@ class Encoder:
             attached = [[each for message in side.messages for each in message.media] for side in dialogues]
             read.media = self.inspector.start(attached, row) if any(attached) else None
         return read
+
+    def _check_ids(self, given: Tokenised, row: Row) -> None:
+        if (outside := given.ids[(given.ids < 0) | (given.ids >= self.vocabulary)]).size:
+            raise Refusal(
+                f"{row.where}: the token {outside[0]} is not among the model's {self.vocabulary:,}.",
+                "The rows were made with another tokenizer. Tokenise them with this model's, or give the text.",
+            )
 
     def _continued(self, text: Continuation, remarks: Remarks) -> RenderedDialogue:
         prompt, response = (self._spelled(part, remarks, wrapped=False) for part in (text.prompt, text.response))
@@ -269,7 +285,7 @@ class Encoder:
                 ids = next(documents)
                 self._keep(read, [ids])
                 windows = self.windows.of(ids, read.document.continues, read.fields)
-                yield from (EncodedRow([window]) for window in windows)
+                yield from (EncodedRow([window], read.row) for window in windows)
                 continue
             sides = [[self._sequence_of(next(turns), read.templated) for _ in side.examples] for side in read.sides]
             if read.media:
@@ -282,18 +298,18 @@ class Encoder:
             try:
                 kept = self._within_limit(whole, read)
             except Dropped as reason:
-                self.tally.drop(str(reason), read.where)
+                self.tally.drop(str(reason), read.row.where)
                 continue
             self._keep(read, [sequence.ids for sequences in kept for sequence in sequences])
             examples = [
                 Example(tuple(self._for_the_head(each, read) for each in sequences), read.fields) for sequences in kept
             ]
-            yield EncodedRow(examples, read.prompt_key)
+            yield EncodedRow(examples, read.row, read.prompt_key)
 
     def _await_media(self, read: _Read) -> None:
         assert read.media
         pairs = list(zip(read.sides, read.media.result(), strict=True))
-        read.sides = [self.placer.with_surroundings(side, found, read.where) for side, found in pairs]
+        read.sides = [self.placer.with_surroundings(side, found, read.row.where) for side, found in pairs]
         self.tally.has_images |= any(media.kind == "image" for media, _ in pairs[0][1])
         # One question about two pictures is two prompts.
         read.prompt_key = key_of(repr((read.prompt_key, [media.digest for media, _ in pairs[0][1]])).encode())
@@ -313,7 +329,7 @@ class Encoder:
     def _keep(self, read: _Read, sequences: list[Any]) -> None:
         if self.unknown is not None and any(self.unknown in ids for ids in sequences):
             read.remarks.notices.add(Notice.UNKNOWN_TOKEN)
-        self.tally.keep(read.remarks, read.where)
+        self.tally.keep(read.remarks, read.row.where)
 
     def _sequence_of(self, turns: list[tuple[list[int], list[int]]], templated: bool) -> Uncut:
         ids, spans = list[int](), []
@@ -332,11 +348,6 @@ class Encoder:
     def _given(self, read: _Read) -> Uncut:
         assert read.given
         ids, loss_mask = read.given.ids, read.given.loss_mask & (np.arange(len(read.given.ids)) > 0)
-        if (outside := ids[(ids < 0) | (ids >= self.vocabulary)]).size:
-            raise Refusal(
-                f"{read.where}: the token {outside[0]} is not among the model's {self.vocabulary:,}.",
-                "The rows were made with another tokenizer. Tokenise them with this model's, or give the text.",
-            )
         ends = np.flatnonzero(loss_mask & ~np.append(loss_mask[1:], False)) + 1
         starts = np.flatnonzero(loss_mask & ~np.insert(loss_mask[:-1], 0, False))
         return Uncut(Tokens(ids.astype(np.int32), loss_mask), starts.tolist(), ends.tolist())
@@ -355,7 +366,7 @@ class Encoder:
             return [tuple(sequence.tokens for sequence in example) for example in whole]
         if self.data.too_long == "refuse":
             raise Refusal(
-                f"{read.where}: this row has {longest:,} tokens, and data.max_length is {limit:,}.",
+                f"{read.row.where}: this row has {longest:,} tokens, and data.max_length is {limit:,}.",
                 "Raise it, or set data.too_long to cut or drop.",
             )
         if self.data.too_long == "drop":

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from launcher.data.media.items import Media
 from launcher.data.parsing.tokenised import IGNORED
+from launcher.data.rows import Origin, Row
 
 Fields = Mapping[str, Any]
 """What a row format keeps of a row beside its tokens, such as its label. Each value is one that JSON can hold."""
@@ -52,6 +53,7 @@ class Example:
     sequences: tuple[Tokens, ...]
     """One, the chosen and the rejected, or rollouts of one prompt."""
     fields: Fields = field(default_factory=dict)
+    origin: Origin | None = field(default=None, compare=False)
 
     @property
     def size(self) -> int:
@@ -62,5 +64,7 @@ class EncodedRow(NamedTuple):
     """What is held out or trained as one: a dialogue's examples, or one window of a text."""
 
     examples: list[Example]
+    row: Row
+    """For a window of joined documents, the one in which it ends."""
     prompt_key: int | None = None
     """None where it has no prompt."""

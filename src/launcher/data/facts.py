@@ -4,6 +4,8 @@ import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from launcher.data import held_out, too_long
 from launcher.data.corpus import Caches, Corpus
 from launcher.data.media.items import NOUNS, in_order
@@ -12,7 +14,7 @@ from launcher.data.notices import TOO_LONG
 from launcher.data.parsing.media import NeedsTower
 from launcher.data.prepare import Progress, prepare
 from launcher.data.schema import DataFacts
-from launcher.data.step_sources import step_source_of
+from launcher.data.step_sources import step_source_for
 from launcher.data.step_sources.base import Selection
 from launcher.errors import Refusal
 from launcher.models.tokenizer import load_tokenizer
@@ -49,8 +51,9 @@ def describe(caches: Caches, spec: Spec) -> PreparedData:
     if spec.data.too_long == "auto":
         _refuse_many_too_long(corpus, spec)
     notes = []
-    for summary in corpus.summaries:
-        told = [f"{counted(summary.rows, 'row')} of {summary.layout}"]
+    for number, summary in enumerate(corpus.summaries):
+        sampled = "first read: " if number < len(caches.streams) else ""
+        told = [f"{sampled}{counted(summary.rows, 'row')} of {summary.layout}"]
         told += [f"{count:,} dropped ({reason})" for reason, count in summary.dropped.items()]
         told += [f"{summary.truncated:,} cut at {spec.data.max_length:,} tokens"] if summary.truncated else []
         told += [counted(count, NOUNS[kind]) for kind, count in summary.media.counts.items()]
@@ -59,12 +62,13 @@ def describe(caches: Caches, spec: Spec) -> PreparedData:
         notes.append(", ".join(told))
     sizes = corpus.train.sizes()
     target_share = sum(each.targets for each in corpus.summaries) / sum(each.tokens for each in corpus.summaries)
-    steps = step_source_of(spec)(Selection.of(corpus.train, sizes), spec, corpus.mixture)
+    steps = step_source_for(corpus, Selection.of(corpus.train, sizes), spec)
     # A step source may make longer examples than any that it was given.
     longest_made = math.ceil(steps.largest().sizes.max() / corpus.row_format.sequences)
     facts = DataFacts(
         train_caches=caches.train,
         eval_cache=caches.eval,
+        streams=caches.streams,
         examples=len(corpus.train),
         eval_examples=len(corpus.eval),
         tokens=int(sizes.sum()),
@@ -73,14 +77,30 @@ def describe(caches: Caches, spec: Spec) -> PreparedData:
         steps=steps.total_steps,
         vocabulary=corpus.vocabulary,
         classes=corpus.classes,
+        problem=corpus.row_format.problem,
         class_counts=corpus.row_format.class_counts(corpus),
         has_dialogues=corpus.has_dialogues,
         media=spec.model.media,
         media_survey=sum((summary.media for summary in corpus.summaries), Survey()),
         notes=tuple(notes),
+        mix=tuple(_mix(corpus, spec, steps.total_steps)),
         notices=tuple(dict.fromkeys([*_notices(corpus), *_split_notices(corpus, spec), *corpus.row_format.notices()])),
     )
     return PreparedData(facts, corpus)
+
+
+def _mix(corpus: Corpus, spec: Spec, steps: int) -> Iterator[str]:
+    if len(corpus.sources) == 1:
+        return
+    counts, train = np.array(corpus.train.counts()), spec.train
+    lengths = np.array([sizes.mean() for sizes in np.split(corpus.train.sizes(), np.cumsum(counts)[:-1])])
+    unweighted = [each.size for each in corpus.streams] / lengths if corpus.streams else counts
+    weights = np.array([weight for _, weight in corpus.mixture]) if corpus.mixture else unweighted
+    of_examples, of_tokens = weights / weights.sum(), weights * lengths / (weights @ lengths)
+    examples = steps * (train.global_batch_size or (train.global_batch_tokens or 0) / (of_examples @ lengths))
+    for at, name in enumerate(spec.data.source_names):
+        epochs = "" if corpus.streams else f", about {examples * of_examples[at] / counts[at]:.2g} epochs of it"
+        yield f"{name} gives {of_examples[at]:.1%} of the examples and {of_tokens[at]:.1%} of the tokens{epochs}"
 
 
 def _refuse_many_too_long(corpus: Corpus, spec: Spec) -> None:

@@ -24,7 +24,7 @@ _FATES = {
 }
 
 
-def notices(tally: Tally, source: Source, spec: Spec, chat: Templated | Untemplated) -> Iterator[str]:
+def notices(tally: Tally, source: Source, spec: Spec, chat: Templated | Untemplated | None) -> Iterator[str]:
     data = spec.data
 
     def first(what: Notice | str) -> str:
@@ -55,6 +55,10 @@ def notices(tally: Tally, source: Source, spec: Spec, chat: Templated | Untempla
         fate = f"{tally.responses_cut:,} of {counted(tally.responses, 'response')} {_FATES[data.too_long]}"
         if not head_of(spec).predicts_tokens and data.too_long in ("auto", "cut"):
             fate = "they are scored by their start"
+        if spec.has_plain_inputs and data.too_long == "drop":
+            fate = "they are dropped"
+        elif spec.has_plain_inputs:
+            fate = "their prompts lose their end" if head_of(spec).predicts_tokens else "their texts lose their end"
         if row_format_of(spec).is_prompt_only:
             fate = "they are left out, since a prompt that is cut would ask something else"
         yield (
@@ -77,7 +81,7 @@ def _way_out(reason: str) -> str:
     return f" To train them all the same, set data.ignore_fields={field[1] or field[2]}." if field else ""
 
 
-def _advice(notice: Notice, chat: Templated | Untemplated) -> str:
+def _advice(notice: Notice, chat: Templated | Untemplated | None) -> str:
     if notice not in (Notice.REASONING_OFF, Notice.REASONING_CLOSED) or not isinstance(chat, Templated):
         return ""
     switches = [name for name in chat.template.unset_variables if re.search("think|reason", name)]

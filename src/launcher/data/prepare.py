@@ -2,9 +2,9 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
-from functools import cache, partial
+from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -12,28 +12,31 @@ from typing import Any
 from launcher.data.cache import CACHE_FORMAT, READING, Summary, TokenCache, is_whole, write_tokens
 from launcher.data.corpus import Caches
 from launcher.data.encode import Encoder
-from launcher.data.examples import EncodedRow, Fields
+from launcher.data.examples import EncodedRow
 from launcher.data.formats import row_format_of
 from launcher.data.media.files import COPIES
-from launcher.data.notices import nothing_to_train, notices
-from launcher.data.parsing.fields import only, without
-from launcher.data.parsing.media import RowMedia
-from launcher.data.parsing.reading import Content
+from launcher.data.media.items import Media
+from launcher.data.plain_encoder import PlainEncoder
 from launcher.data.readers.sources import open_source
 from launcher.data.rows import OpenedSource, Row
-from launcher.data.tally import Remarks
+from launcher.data.schema import Streamed
+from launcher.data.source_encoder import SourceEncoder
+from launcher.data.stream.blocks import Blocks
+from launcher.data.stream.listing import Listing, is_streamed
 from launcher.errors import Refusal
 from launcher.files import building_folder, locked
 from launcher.models.classifiers import appended_tokens
 from launcher.models.heads import head_of
 from launcher.models.tokenizer import stop_tokens
-from launcher.spec.schema import Model, Source, Spec
+from launcher.spec.schema import Source, Spec
+from launcher.units import counted
 
 _KEYS_THAT_CHANGE_TOKENS = {
     *("max_length", "too_long", "train_on", "special_tokens", "windows"),
     *("train_after_end", "tokenise_apart", "context_on_next_line"),
 }
 
+_TRIES = 3  # of a read, while someone waits for the plan
 Progress = Callable[[str, int], None]
 """Called with a source's path and the rows read from it so far."""
 
@@ -42,10 +45,13 @@ def prepare(spec: Spec, tokenizer: Any, progress: Progress | None = None) -> Cac
     sources = spec.data.entries
     if not sources:
         raise Refusal("nothing says what to train on.", "Set data.path to a file, folder, glob or hub id.")
-    train = tuple(str(_cache(spec, source, tokenizer, spec.data.limit, progress)) for source in sources)
-    if not (named := spec.eval.source_beside(sources[0])) or spec.eval.size == 0:
-        return Caches(train=train)
-    return Caches(train=train, eval=str(_cache(spec, named, tokenizer, None, progress)))
+    if is_streamed(spec):
+        train, streams = zip(*(_sample(spec, number, tokenizer) for number in range(len(sources))), strict=True)
+    else:
+        train, streams = tuple(_cache(spec, source, tokenizer, spec.data.limit, progress) for source in sources), ()
+    named = spec.eval.source_beside(sources[0]) if spec.eval.size != 0 else None
+    evaluation = str(_cache(spec, named, tokenizer, None, progress)) if named else None
+    return Caches(train=tuple(map(str, train)), eval=evaluation, streams=streams)
 
 
 def _cache_key(spec: Spec, source: Source, opened: OpenedSource, tokenizer: Any, limit: int | None) -> str:
@@ -61,6 +67,8 @@ def _cache_key(spec: Spec, source: Source, opened: OpenedSource, tokenizer: Any,
         "template": [tokenizer.chat_template, spec.model.template_args, stop_tokens(spec.model, tokenizer)],
         "scored token": None if head.predicts_tokens else [tokenizer.pad_token_id, appended_tokens(tokenizer)],
     }
+    if spec.has_plain_inputs:
+        key["plain"] = PlainEncoder(tokenizer, spec).cache_key()
     return _digest(key | {"media": _media_key(spec, source)} if spec.model.media else key)
 
 
@@ -76,13 +84,6 @@ def _media_key(spec: Spec, source: Source) -> list[Any]:
     return [spec.model.media, spec.data.max_image_tokens, spec.data.max_image_pixels, settings, source.path]
 
 
-def _media_that_it_takes(model: Model) -> Sequence[str]:
-    from launcher.models.config import find_config
-    from launcher.models.towers import media_of
-
-    return media_of(find_config(model.name or "", model.revision, model.trust_remote_code)[0])
-
-
 def _cache(spec: Spec, source: Source, tokenizer: Any, limit: int | None, progress: Progress | None) -> Path:
     opened = open_source(source)
     folder = Path(spec.hardware.cache_dir, "tokens", _cache_key(spec, source, opened, tokenizer, limit))
@@ -91,13 +92,55 @@ def _cache(spec: Spec, source: Source, tokenizer: Any, limit: int | None, progre
         if not (changes := spec.model.media and TokenCache(folder).changed_files()):
             return folder
         folder = folder.with_name(_digest([folder.name, changes]))
+    understands = partial(row_format_of(spec).understands, source=source)
+
+    def write(unfinished: Path) -> Summary:
+        rows = _reported(islice(opened.rows(understands), limit), source, progress)
+        if (first := next((row for row in rows if row.fields), None)) is None:
+            raise Refusal(f"{source.path} holds no rows{f' in the split {source.split}' if source.split else ''}.")
+        encoder = SourceEncoder(first, source, opened, spec, tokenizer)
+        return _write(unfinished, encoder.encode(chain([first], rows)), encoder)
+
+    return _filled(folder, write)
+
+
+def _sample(spec: Spec, number: int, tokenizer: Any) -> tuple[Path, Streamed]:
+    """A streamed source's first block, from which the held-out examples are drawn. Many of those take more blocks."""
+    source, train = spec.data.entries[number], spec.train
+    listing, held_out = Listing(source, spec), spec.eval.size
+    least = 1 if spec.eval.is_named or held_out == "auto" else 1 + 2 * int(held_out)
+    streamed = Streamed(
+        fingerprint=listing.fingerprint(), files=len(listing.shards), size=listing.size, commit=listing.commit
+    )
+    order = [streamed.fingerprint, number, train.seed, train.shuffle, least, spec.data.max_bad_rows]
+    key = _cache_key(
+        spec, source, OpenedSource(_digest(order), lambda _: iter(()), tuple(listing.notices)), tokenizer, None
+    )
+
+    def write(unfinished: Path) -> Summary:
+        blocks = Blocks(listing, number, spec, tokenizer, tries=_TRIES)
+        rows, faults = blocks.read()
+        while len(rows) < least and not blocks.is_at_end:
+            more = blocks.read()
+            rows, faults = rows + more.rows, faults + more.faults
+        summary = _write(unfinished, rows, blocks.encoder)
+        if faults:
+            summary.notices += (f"Skipped {counted(len(faults), 'bad row')} so far. The first is {faults[0]}",)
+        return summary
+
+    return _filled(Path(spec.hardware.cache_dir, "tokens", key), write), streamed
+
+
+def _filled(folder: Path, write: Callable[[Path], Summary]) -> Path:
+    if is_whole(folder):
+        return folder
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with locked(folder.with_suffix(".lock"), wait=True):
             if not is_whole(folder):  # another process may have filled it while this one waited
-                rows = opened.rows(partial(row_format_of(spec).understands, source=source))
                 with building_folder(folder) as unfinished:
-                    _fill(unfinished, _reported(islice(rows, limit), source, progress), source, opened, spec, tokenizer)
+                    summary = write(unfinished).model_dump_json(indent=2)
+                    (unfinished / "summary.json").write_text(summary, encoding="utf-8")
     except OSError as error:
         raise Refusal(f"cannot write the token cache {folder}: {error.strerror}.", "Set hardware.cache_dir.") from None
     return folder
@@ -107,13 +150,10 @@ def _reported(rows: Iterator[Row], source: Source, progress: Progress | None) ->
     for count, row in enumerate(rows, 1):
         if progress and count % 500 == 0:
             progress(source.path or "", count)
-        if source.only_fields and row.fields:
-            row = only(row, source.only_fields)
-        if row.fields:
-            yield row
+        yield row
 
 
-def _write_with_media(folder: Path, encoded: Iterator[EncodedRow], encoder: Encoder, source: Source) -> Summary:
+def _write_with_media(folder: Path, encoded: Iterable[EncodedRow], encoder: Encoder, source: Source) -> Summary:
     from launcher.data.media.inspecting import Inspector
     from launcher.data.media.samples import prove_tokens
 
@@ -121,41 +161,21 @@ def _write_with_media(folder: Path, encoded: Iterator[EncodedRow], encoder: Enco
     assert processing
     prove_tokens(encoder)
     encoder.inspector = Inspector(processing, source, folder / COPIES)
+
+    def input_bytes(media: Media) -> int:
+        return processing.span(media.kind, media.size).input_bytes
+
     with closing(encoder.inspector):
-        summary = write_tokens(
-            folder, encoded, encoder.added_tokens, lambda media: processing.span(media.kind, media.size).input_bytes
-        )
+        summary = write_tokens(folder, source.path or "", encoded, encoder.added_tokens, input_bytes)
     summary.copied_bytes = encoder.inspector.finder.copied_bytes
     return summary
 
 
-def _fill(folder: Path, rows: Iterator[Row], source: Source, opened: OpenedSource, spec: Spec, tokenizer: Any) -> None:
-    """A row becomes its format's fields and its text; the text becomes tokens; both go into the cache."""
-    first = next(rows, None)
-    if first is None:
-        raise Refusal(f"{source.path} holds no rows{f' in the split {source.split}' if source.split else ''}.")
-    row_format, encoder = row_format_of(spec), Encoder(tokenizer, spec, stop_tokens(spec.model, tokenizer))
-    tally = encoder.tally
-
-    def text_of(row: Row) -> Row:
-        return without(row, row_format.own_columns(row, source))
-
-    reader = row_format.reader(text_of(first), source, encoder.context_separator)
-    is_scored = not head_of(spec).predicts_tokens
-    reader.media = RowMedia(source, spec.model.media, cache(partial(_media_that_it_takes, spec.model)), is_scored)
-
-    def read(row: Row, remarks: Remarks) -> tuple[Fields, Content]:
-        return row_format.read_fields(row, source, opened), reader.read(text_of(row), remarks)
-
-    encoded = encoder.encode(chain([first], rows), read)
-    if encoder.processing:
+def _write(folder: Path, encoded: Iterable[EncodedRow], of_source: SourceEncoder) -> Summary:
+    encoder, source = of_source.encoder, of_source.source
+    if isinstance(encoder, Encoder) and encoder.processing:
         summary = _write_with_media(folder, encoded, encoder, source)
     else:
-        summary = write_tokens(folder, encoded, encoder.added_tokens)
-    if not summary.examples:
-        raise nothing_to_train(tally, source, reader.columns, spec.data)
-    summary.layout, summary.vocabulary = str(reader.columns), encoder.vocabulary
-    summary.named_classes = row_format.declared_classes(first, source, opened)
-    summary.rows, summary.dropped, summary.truncated = tally.rows, dict(tally.dropped), tally.truncated
-    summary.notices = (*opened.notices, *notices(tally, source, spec, encoder.chat))
-    (folder / "summary.json").write_text(summary.model_dump_json(indent=2), encoding="utf-8")
+        summary = write_tokens(folder, source.path or "", encoded, encoder.added_tokens)
+    of_source.complete(summary)
+    return summary

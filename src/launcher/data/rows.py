@@ -1,16 +1,38 @@
 """A row of someone's data, and where it came from."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
+from launcher import shipped
 from launcher.errors import Refusal
 
 Understands = Callable[[Iterable[str]], bool]
 """Whether field names make a known format."""
 
 LARGEST_ROW = 2**21  # characters; a tokenizer needs some hundred bytes for each
+BROKEN = "\0broken"  # the only field of a row that a stream could not parse. It says why
 CONTINUES = "\0continues"  # set on every piece of a long text file but its last
+
+
+class Origin(NamedTuple):
+    """The row that an example came from."""
+
+    source: str
+    """As the recipe names it."""
+    file: str
+    row: int
+    unit: str
+    """What `row` counts: lines, rows of a table, or in a stream the bytes before it."""
+
+    def __str__(self) -> str:
+        return f"{self.file}, {self.unit} {self.row}"
+
+
+def common_start(source: str) -> str:
+    """What the names of all of a source's files begin with. The rest is the same in a copy of it."""
+    return re.split(r"[*?\[]", shipped.data_path(source))[0]
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,6 +51,9 @@ class Row:
     @property
     def where(self) -> str:
         return f"{self.file}, {self.unit} {self.line}"
+
+    def origin(self, source: str) -> Origin:
+        return Origin(source, self.file, self.line, self.unit)
 
 
 @dataclass(frozen=True)

@@ -36,6 +36,11 @@ class Windows:
         if not continues and not self.joins_documents:
             yield from self.rest()
 
+    def end(self) -> Iterator[Example]:
+        """When no more rows follow. In a stream, that may be in the middle of a document."""
+        self._is_mid_document = False
+        return self.rest()
+
     def rest(self) -> Iterator[Example]:
         """The window that is not full."""
         waiting, self._waiting = self._waiting, []

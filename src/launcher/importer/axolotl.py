@@ -83,8 +83,7 @@ def _weights(found: Translation) -> None:
     found.carry({"lora_r": "lora.r", "lora_alpha": "lora.alpha"}, int)
     found.carry({"lora_model_dir": "model.adapter"})
     found.carry({"peft_use_dora": "lora.dora"}, bool)
-    if found.take("peft_use_rslora", False, bool):
-        trainer.scale_by_root_of_rank(found)
+    found.set("lora.rslora", found.take("peft_use_rslora", False, bool) or None)
     trainer.carry_whole_modules(found, list(map(str, found.take("lora_modules_to_save", [], list))))
     _targets(found)
 

@@ -53,8 +53,7 @@ def _weights(found: Translation) -> None:
     found.set("model.adapter", adapters[-1] if adapters else None)
     found.set("lora.r", rank := found.take("lora_rank", 8, int))
     found.set("lora.alpha", found.take("lora_alpha", 2 * rank, float))
-    if found.take("use_rslora", False, bool):
-        trainer.scale_by_root_of_rank(found)
+    found.set("lora.rslora", found.take("use_rslora", False, bool) or None)
     targets = names_in(found.take("lora_target", "all"))
     trainer.carry_targets(found, ["all-linear"] if targets == ["all"] else targets)
     trainer.carry_whole_modules(found, names_in(found.take("additional_target")))

@@ -100,11 +100,6 @@ def carry_targets(found: Translation, targets: Sequence[str]) -> None:
         found.recipe["lora.experts"] = "by_name"
 
 
-def scale_by_root_of_rank(found: Translation) -> None:
-    """rsLoRA divides alpha by the rank's root, and plain LoRA by the rank."""
-    found.set("lora.alpha", found.recipe.get("lora.alpha", 8) * math.sqrt(found.recipe.get("lora.r", 8)))
-
-
 def carry_whole_modules(found: Translation, names: Sequence[str]) -> None:
     """peft trains a copy of each, so tied embeddings part. It takes `norm` to mean `input_layernorm` too."""
     embeddings = ("embed_tokens", "lm_head")

@@ -27,7 +27,7 @@ CHANGES_FILE = "config_changes.json"
 PREFIX = "base_model.model."
 _LOW_RANK = re.compile(r"(.*\.lora_(?:A|B|magnitude_vector))(?:\.weight)?")
 _UNSUPPORTED = (
-    *("use_rslora", "rank_pattern", "alpha_pattern", "lora_bias", "trainable_token_indices", "layer_replication"),
+    *("rank_pattern", "alpha_pattern", "lora_bias", "trainable_token_indices", "layer_replication"),
     *("alora_invocation_tokens", "use_qalora", "use_bdlora", "arrow_config", "kasa_config"),
 )
 _CHANGING_THE_BASE = ("pissa", "olora", "corda", "astra", "loftq")
@@ -159,6 +159,7 @@ class StartingAdapter:
             "lora.r": config["r"],
             "lora.alpha": float(config["lora_alpha"]),
             **({"lora.experts": True} if fused else {}),
+            "lora.rslora": bool(config.get("use_rslora")),
             "lora.dora": bool(config.get("use_dora")),
             "lora.targets": tuple(sorted(self._in_use(listed) if lists_its_layers else layers)),
             "lora.also_train": tuple(

@@ -89,6 +89,7 @@ def peft_config(model: Any, lora: Lora, by_full_names: bool = False, towers: Col
         lora_alpha=int(lora.alpha) if lora.alpha.is_integer() else lora.alpha,
         lora_dropout=lora.dropout,
         use_dora=lora.dora,
+        use_rslora=lora.rslora,
         target_modules=list(dict.fromkeys([*(leaves if exact and not by_full_names else targets), *of_experts])),
         target_parameters=expert_weights,
         fan_in_fan_out=any(is_transposed(linear[name]) for name in targets[:1]),

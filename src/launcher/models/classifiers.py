@@ -12,7 +12,9 @@ from transformers.modeling_layers import GenericForSequenceClassification
 from launcher.errors import Refusal, first_line
 
 SCORE = "score"
-HEAD_SETTINGS = ("id2label", "label2id", "pad_token_id")
+PROBLEM_TYPES = {"multi_label": "multi_label_classification", "regression": "regression"}
+"""transformers' names. Its pipelines choose a sigmoid, a softmax or nothing by these."""
+HEAD_SETTINGS = ("id2label", "label2id", "pad_token_id", "problem_type")
 """What a classifier's config has beyond its base's."""
 
 
@@ -43,9 +45,10 @@ def appended_tokens(tokenizer: Any) -> list[int]:
     return list(encoding.ids[last + 1 :])
 
 
-def head_settings(classes: Sequence[str], pad: int) -> dict[str, Any]:
+def head_settings(classes: Sequence[str], pad: int | None, problem: str) -> dict[str, Any]:
     numbered = dict(enumerate(classes or ["LABEL_0"]))
-    return dict(zip(HEAD_SETTINGS, (numbered, {name: index for index, name in numbered.items()}, pad), strict=True))
+    values = (numbered, {name: index for index, name in numbered.items()}, pad, PROBLEM_TYPES.get(problem))
+    return {name: value for name, value in zip(HEAD_SETTINGS, values, strict=True) if value is not None}
 
 
 def generic_bases(model: Any) -> tuple[type, type] | None:

@@ -29,8 +29,6 @@ def read_config(folder: Path, trust_remote_code: bool) -> Any:
             ) from None
         raise Refusal(f"cannot read {folder / 'config.json'}: {first_line(error)}") from None
     stored_format(config)
-    if config.is_encoder_decoder:
-        raise Refusal(f"{config.model_type} is not a causal language model.", "Train it through a Task (task.target).")
     return config
 
 

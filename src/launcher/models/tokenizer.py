@@ -107,7 +107,7 @@ def load_tokenizer(model: Model, saved: Path | None = None) -> Any:
                 f"the chatml template needs tokens that {model.name} lacks.",
                 f"Add 'model.add_tokens={','.join(CHATML_TOKENS)}', or use model.chat_template=plain.",
             )
-    if eos not in vocabulary:
+    if eos not in vocabulary and (eos or model.family != "encoder"):
         raise Refusal(
             f"the end token {eos!r} is not in the vocabulary, so the model could not learn to stop.",
             "Set model.eos_token to one that is, or list it in model.add_tokens too.",

@@ -57,6 +57,8 @@ class Objective(ABC):
     """A file in `data/step_sources/`."""
     path_keys: ClassVar[tuple[str, ...]] = ()
     """Those of its keys that may name a folder or `file.py:NAME`. A run keeps them as absolute paths."""
+    suits_encoder_decoders: ClassVar[bool] = False
+    """Whether its loss needs only `next_token_loss` or `token_losses`, on batches as they are by default."""
     has_teacher: ClassVar[bool] = False
     """Whether the key `teacher` names its frozen model, in place of `reference`."""
     is_judged_by_reward: ClassVar[bool] = False
@@ -96,6 +98,11 @@ class Objective(ABC):
     def sampling(self) -> Sampling | None:
         return None
 
+    @property
+    def can_stream(self) -> bool:
+        """Whether its steps may come from a stream, which takes the place of the default step source."""
+        return self.step_source == "indexed" and not self.sampling
+
     def default_learning_rate(self, method: str) -> float:
         return 2e-5 if method == "full" else 2e-4
 
@@ -103,6 +110,11 @@ class Objective(ABC):
     def named_classes(self) -> tuple[str, ...]:
         """The classes that the recipe lists, in order."""
         return ()
+
+    @property
+    def problem(self) -> str:
+        """What a row's label is, as `classify.problem` says it."""
+        return "single_label"
 
     def naming_classes(self, names: Sequence[str]) -> dict[str, tuple[str, ...]]:
         """The keys that would make these its `named_classes`."""
@@ -124,6 +136,14 @@ class Objective(ABC):
     def count(self, batch: Batch) -> int:
         """What the loss is averaged over: pairs, labelled rows, or target tokens."""
         return batch["count"]
+
+    def metrics(self, means: dict[str, float]) -> dict[str, float]:
+        """What to log, from the means of what `loss` returns."""
+        return means
+
+    def example_losses(self) -> Callable[[LanguageModel, Batch], Tensor] | None:
+        """From a micro-batch to each example's mean loss. Without it, `launch eval --rows` runs each one alone."""
+        return None
 
     @abstractmethod
     def loss(self, model: LanguageModel, batch: Batch) -> dict[str, Tensor]:

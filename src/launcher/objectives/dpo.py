@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, Annotated, ClassVar
+
+from pydantic import Field
 
 from launcher.objectives.base import Objective
-from launcher.settings import Positive, Section
+from launcher.settings import Expects, Positive, Section
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -19,6 +21,8 @@ class Settings(Section):
 
     beta: Positive = 0.1
     """How strongly DPO holds the model to the reference."""
+    label_smoothing: Annotated[float, Field(ge=0, lt=0.5), Expects("a number from 0 to below 0.5")] = 0.0
+    """The share of preferences that are taken to be wrong (conservative DPO)."""
 
 
 class Dpo(Objective):
@@ -40,4 +44,6 @@ class Dpo(Objective):
         # A sequence's reward is beta · log(policy / reference).
         rewards = self.spec.get("dpo.beta") * model.sequence_log_ratios(batch)
         margins = rewards[0::2] - rewards[1::2]
-        return {"loss": -functional.logsigmoid(margins).sum(), "margin": margins.sum(), "accuracy": (margins > 0).sum()}
+        doubt = self.spec.get("dpo.label_smoothing")
+        losses = -(1 - doubt) * functional.logsigmoid(margins) - doubt * functional.logsigmoid(-margins)
+        return {"loss": losses.sum(), "margin": margins.sum(), "accuracy": (margins > 0).sum()}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, ClassVar
 
 from launcher.objectives.base import Objective
@@ -21,10 +22,17 @@ class Kl(Section):
     """Weight of a penalty on each target token's KL divergence from the reference; 0 is none."""
 
 
+def _cross_entropies(model: LanguageModel, batch: Batch) -> Tensor:
+    import torch
+
+    return torch.stack([each.mean() for each in model.token_losses(batch).policy.split(batch["target_counts"])])
+
+
 class Sft(Objective):
     """Supervised fine-tuning, which is the default."""
 
     sections: ClassVar = {"kl": Kl}
+    suits_encoder_decoders = True
 
     @property
     def needs_reference(self) -> bool:
@@ -36,6 +44,10 @@ class Sft(Objective):
 
     def describe(self) -> str | None:
         return f"KL penalty, beta {self.spec.get('kl.beta'):g}" if self.needs_reference else None
+
+    def example_losses(self) -> Callable[[LanguageModel, Batch], Tensor] | None:
+        is_plain = type(self).loss is Sft.loss and not self.needs_reference  # a subclass may have another loss
+        return _cross_entropies if is_plain else None
 
     def loss(self, model: LanguageModel, batch: Batch) -> dict[str, Tensor]:
         return model.next_token_loss(batch, self.spec.get("kl.beta"))

@@ -99,7 +99,9 @@ class Fitter:
         self.memory = MemoryModel(
             workload, layout, train.chosen_optimizer, inventory.device_type, train.exact_embedding_state, self.sampling
         )
-        self.examples_a_step = (train.global_batch_size or 0) * (self.sampling.asked.group_size if self.sampling else 1)
+        self.examples_a_step = (train.global_batch_size or 0) * (
+            self.sampling.asked.group_size if self.sampling else workload.examples_a_row
+        )
         cards = inventory.cards
         flash = bool(cards) and min(card.capability for card in cards) >= (8, 0) and spec.speed.flash_attention
         fused = planned_fusions(spec, inventory.device_type, layout.preset, workload.fusions)

@@ -11,7 +11,7 @@ from launcher.spec.schema import Offload, Precision, Spec
 from launcher.units import counted
 
 # Trained in bf16, with activations beyond fp16's range.
-OVERFLOW_FP16 = ("gemma2", "gemma3", "gemma3_text", "gemma3n", "gemma3n_text", "gpt_oss")
+OVERFLOW_FP16 = ("gemma2", "gemma3", "gemma3_text", "gemma3n", "gemma3n_text", "gpt_oss", "t5", "mt5", "umt5", "longt5")
 
 
 @dataclass(frozen=True)

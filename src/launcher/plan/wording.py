@@ -56,6 +56,7 @@ def predictions(plan: Plan) -> list[tuple[str, str]]:
 def overview(plan: Plan) -> list[tuple[str, str]]:
     spec, model, data, train = plan.spec, plan.model, plan.data, plan.spec.train
     adapters = f"r={spec.lora.r}, DoRA" if spec.lora.dora else f"r={spec.lora.r}"
+    adapters += ", rsLoRA" if spec.lora.rslora else ""
     method = "full" if spec.method == "full" else f"{spec.method}, {adapters}"
     method += f", with {', '.join(spec.lora.also_train)}" if spec.lora.also_train and spec.method != "full" else ""
     method += f", only {', '.join(spec.model.train_only)}" if spec.model.train_only else ""
@@ -70,14 +71,9 @@ def overview(plan: Plan) -> list[tuple[str, str]]:
         against = f", against {spec.frozen_model or 'the starting weights'}" if spec.needs_reference else ""
         rows.append(("objective", objective + against))
     if data:
-        rows.append(
-            (
-                "data",
-                f"{counted(data.examples, 'example')}, {counted(data.tokens, 'token')}; "
-                f"{data.eval_examples:,} to evaluate on",
-            )
-        )
+        rows.append(("data", f"{data.describe_size()}; {data.eval_examples:,} to evaluate on"))
         rows += [("", note) for note in (*data.notes, data.describe_classes()) if note]
+        rows += [("" if at else "mix", line) for at, line in enumerate(data.mix)]
     steps = data.steps if data else train.steps
     batch = (
         counted(train.global_batch_size, "prompt" if spec.chosen_objective.is_judged_by_reward else "example")

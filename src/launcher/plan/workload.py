@@ -73,6 +73,8 @@ class Workload(ABC):
     """Otherwise nothing is known of how many keep a device busy."""
     sequences: int | None = None
     """In an example, where `data.max_length` limits each. A refusal then names the length that would fit."""
+    examples_a_row = 1
+    """Where a step's passes run each of a row's texts by itself."""
     sampled_tokens = 0
     """Of `longest`, those that a sampler adds."""
     smaller_methods: Sequence[str] = ()

@@ -9,11 +9,14 @@ import yaml
 from launcher.models.heads import head_of
 from launcher.plan.schema import Plan
 from launcher.redact import redact
+from launcher.results.lineage import Ancestor, lineage
 from launcher.run.checkpoints import Checkpoint
 from launcher.run.evaluation import REWARD, comparison_warning, has_rollouts, kept_evaluations, metric_rows
 from launcher.run.folder import RunFolder
 from launcher.run.results import loss_before, step_metrics, worse_than_untuned
 from launcher.spec.dump import short_yaml
+from launcher.spec.run_as_model import run_behind
+from launcher.spec.schema import Spec
 from launcher.units import counted
 
 UNPROVED = "It was not loaded or compared with the run's own model."
@@ -69,21 +72,40 @@ def _metrics(folder: RunFolder, checkpoint: Checkpoint) -> list[str]:
     return lines
 
 
+def _sources(spec: Spec) -> str:
+    return ", ".join(_code(_without_folders(source.path or "")) for source in spec.data.entries)
+
+
+def _lineage(runs: list[Ancestor]) -> list[str]:
+    if len(runs) == 1:
+        return []
+    rows = (
+        f"| {_code(each.name)} | {each.spec.objective} | {each.spec.method} | {each.steps:,} | {_sources(each.spec)} |"
+        for each in runs
+    )
+    start = f"## Lineage\n\nFrom {_code(_without_folders(runs[0].spec.model.name))}, in this order:\n"
+    return [start, "| run | objective | method | steps | data |", "| --- | --- | --- | --- | --- |", *rows, ""]
+
+
 def write_card(folder: RunFolder, plan: Plan, checkpoint: Checkpoint, target: Path, loading: Loading) -> None:
     spec, step, is_adapter = plan.spec, checkpoint.step, (target / "adapter_config.json").exists()
     sources = [source.path or "" for source in spec.data.entries]
+    runs = lineage(folder, spec, step)
     header: dict[str, Any] = {"tags": ["launch", spec.method]}
     if spec.model.name:
-        header["library_name"] = "peft" if is_adapter else "transformers"
+        header["library_name"] = "peft" if is_adapter else head_of(spec).library
         header["pipeline_tag"] = head_of(spec).pipeline_tag
         if spec.model.media and head_of(spec).predicts_tokens:
             header["pipeline_tag"] = f"{spec.model.media[0]}-text-to-text"
-        header |= {} if spec.model.name.startswith("/") else {"base_model": spec.model.name}
+        first_base = (spec if is_adapter else runs[0].spec).model.name or ""
+        header |= {} if first_base.startswith("/") else {"base_model": first_base}
     if on_hub := [each for each in sources if re.fullmatch(r"[\w.-]+/[\w.-]+", each)]:
         header["datasets"] = on_hub
-    base, data = _code(_without_folders(plan.model.name)), ", ".join(_code(_without_folders(each)) for each in sources)
+    base, data = _code(_without_folders(plan.model.name)), _sources(spec)
+    if (spec.model.name or "").startswith("/") and (of_run := run_behind(spec.model.name)):
+        base = _code(of_run.name)
     recipe = _without_folders(spec.model_dump(mode="json", exclude={"hardware", "output_dir"}, exclude_defaults=True))
-    size = f" ({counted(plan.data.examples, 'example')}, {counted(plan.data.tokens, 'token')})" if plan.data else ""
+    size = f" ({plan.data.describe_size()})" if plan.data else ""
     lines = [
         f"---\n{yaml.safe_dump(header, sort_keys=False)}---\n",
         f"# {'An adapter for' if is_adapter else 'A fine-tune of'} {base}\n",
@@ -91,6 +113,7 @@ def write_card(folder: RunFolder, plan: Plan, checkpoint: Checkpoint, target: Pa
         "The licences of the base model and of the data apply.\n",
         *([f"**{warning}**\n"] if (warning := worse_than_untuned(folder, checkpoint)) else []),
         f"## Loading\n\n{_code(loading.code, 'python')}\n\n{loading.proof}\n",
+        *_lineage(runs),
         f"## Metrics at step {step}\n",
         *_metrics(folder, checkpoint),
         f"\n## Recipe\n\n{_code(redact(short_yaml(recipe)), 'yaml')}\n",

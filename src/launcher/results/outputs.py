@@ -20,6 +20,8 @@ class Outputs:
     """The significant bits of the coarsest arithmetic that gave them."""
     with_media: dict[str, Any] | None = None
     """For a made-up prompt with an image or a recording: their `kinds`, its `text` and `ids`, and the last `values`."""
+    of_texts: dict[str, Any] | None = None
+    """In place of `ids`, for plain inputs: made-up `texts`, what their outputs are, and the `max_length`."""
 
     def save(self, checkpoint: Path) -> Path:
         (file := checkpoint / OUTPUTS_FILE).write_text(json.dumps(asdict(self)) + "\n", encoding="utf-8")

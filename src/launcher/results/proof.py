@@ -14,11 +14,13 @@ from typing import Any
 from pydantic import BaseModel
 
 from launcher.plan.environment import LAUNCHER_VARIABLES
+from launcher.plan.schema import Plan
 from launcher.results.outputs import Outputs
 from launcher.run.lifetime import die_with_parent
 
 SIGNIFICANT_BITS = {"fp32": 20, "fp16": 11, "bf16": 8, "bf16_pure": 8}
 """Of each precision's arithmetic. Long sums in another order cost fp32 a few of its 24."""
+_INT8_BITS = 6  # it rounds a row of activations by the row's largest value
 _ENVIRONMENT = {
     "CUDA_VISIBLE_DEVICES": "",
     "DS_ACCELERATOR": "cpu",
@@ -26,6 +28,16 @@ _ENVIRONMENT = {
     "HF_DEACTIVATE_ASYNC_LOAD": "1",  # or threads would read and convert the whole model ahead
     "MALLOC_MMAP_THRESHOLD_": str(2**22),  # or glibc would keep each converted weight's memory once it is freed
 }
+
+
+def significant_bits(plan: Plan) -> int:
+    """Of the coarsest arithmetic in a run's forward pass."""
+    bits = SIGNIFICANT_BITS[plan.precision]
+    if plan.spec.method == "lora_int8":
+        return _INT8_BITS
+    if plan.device_type == "cuda" and plan.spec.method == "qlora":  # a card and a CPU round NF4's scales differently
+        return SIGNIFICANT_BITS["bf16"]
+    return min(bits, SIGNIFICANT_BITS["fp16"]) if plan.device_type == "cuda" and plan.spec.speed.tf32 else bits
 
 
 class Trial(BaseModel):

@@ -8,8 +8,9 @@ error. The gap may be a few times what that causes.
 import os
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, chdir, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -82,15 +83,44 @@ def _failure(error: Exception) -> str:
     return f"it fails with {type(error).__name__}: {first_line(error).rstrip('.')}"
 
 
+def _of_one_pair(loaded: dict[str, Any], first: str, second: str, asked: dict[str, Any]) -> Tensor:
+    model, tokenizer = loaded["model"], loaded.get("tokenizer")
+    if asked["outputs"] == "embeddings":
+        model.max_seq_length = asked["max_length"]
+        query, document = (
+            encode(text, convert_to_tensor=True)
+            for encode, text in ((model.encode_query, first), (model.encode_document, second))
+        )
+        vectors = nn.functional.normalize(torch.stack([query, document]).float(), dim=1)
+        return vectors.flatten() * vectors.shape[1] ** 0.5  # so that a value is about 1, however many there are
+    assert tokenizer
+    if asked["outputs"] == "scores":
+        inputs = tokenizer(first, second, truncation=True, max_length=asked["max_length"], return_tensors="pt")
+        scores: Tensor = model(**inputs).logits[0].float()
+        return scores
+    inputs = tokenizer(first, text_target=second, return_tensors="pt")
+    logprobs: Tensor = model(**inputs).logits[0].log_softmax(dim=1, dtype=torch.float32)
+    return logprobs.gather(1, inputs["labels"].T)[:, 0]
+
+
+@torch.no_grad()
+def _outputs_of_texts(loaded: dict[str, Any], asked: dict[str, Any]) -> Tensor:
+    """All in one row. The result's own tokenizer reads the texts."""
+    return torch.cat([_of_one_pair(loaded, first, second, asked) for first, second in asked["texts"]])[None]
+
+
 def _compare(model: Any, inputs: dict[str, Any], values: list[list[float]], bits: int) -> Verdict:
-    wanted = torch.tensor(values)
-    found = _outputs(model, inputs, wanted.shape[1])
+    return _compare_with(partial(_outputs, model, inputs, len(values[0])), model, values, bits)
+
+
+def _compare_with(run: Callable[[], Tensor], model: Any, values: list[list[float]], bits: int) -> Verdict:
+    wanted, found = torch.tensor(values), run()
     if found.shape != wanted.shape:
         return Verdict(fault=f"it gives {found.shape[1]} outputs, and the run's model {wanted.shape[1]}")
     gap, tolerance = float((found - wanted).abs().mean()), max(_LEAST_TOLERANCE, _MARGIN * 2**-bits)
     if gap > tolerance:
         with _disturbed(model, bits):
-            tolerance += _MARGIN * float((_outputs(model, inputs, wanted.shape[1]) - found).abs().mean())
+            tolerance += _MARGIN * float((run() - found).abs().mean())
     if gap <= tolerance:
         return Verdict(gap=gap)
     return Verdict(fault=f"its outputs are {gap:.2g} from the run's on average, and rounding explains {tolerance:.2g}")
@@ -106,6 +136,9 @@ def _judge(trial: Trial, scratch: Path) -> Verdict:
     if (fault := _text_fault(loaded, trial)) or not trial.outputs:
         return Verdict(fault=fault)
     model, bits = loaded["model"], min(trial.bits, trial.outputs.bits)
+    if asked := trial.outputs.of_texts:
+        with frugal_passes(model):
+            return _compare_with(partial(_outputs_of_texts, loaded, asked), model, trial.outputs.values, bits)
     _as_the_run_starts(model, trial)
     ids, with_media = torch.tensor(trial.outputs.ids), trial.outputs.with_media
     with frugal_passes(model):

@@ -15,6 +15,7 @@ from launcher.plan.schema import Plan
 from launcher.render.files import GENERATED, Installation, generated_files
 from launcher.run.folder import RunFolder
 from launcher.schedulers import scheduler_of
+from launcher.spec.run_as_model import stage_folders
 from launcher.spec.schema import Spec
 from launcher.units import size
 
@@ -30,8 +31,8 @@ def this_installation() -> Installation:
 def check_unused(path: Path, replace_plan: bool = False) -> None:
     """A run folder is never overwritten. With `replace_plan`, one that was only ever planned may be."""
     folder = RunFolder(path)
-    if folder.plan_file.exists():
-        if not (replace_plan and folder.status().state == "planned" and not folder.metrics_file.exists()):
+    if (has_stages := bool(stage_folders(path))) or folder.plan_file.exists():
+        if has_stages or not (replace_plan and folder.status().state == "planned" and not folder.metrics_file.exists()):
             raise Refusal(
                 f"{path} already holds a run.",
                 f"Continue it with `launch resume {path}`, or choose another output_dir.",
@@ -77,12 +78,21 @@ def new_folder(spec: Spec, label: str) -> RunFolder:
         ) from None
 
 
+def _covering_later_stages(folder: RunFolder, plan: Plan) -> Plan:
+    """One job runs them too, so it asks for the most RAM and cores that any needs."""
+    plans = [plan, *(each.plan() for each in folder.later_stages())]
+    offload = next((each.offload for each in plans if each.offload != "none"), "none")
+    return plan.model_copy(update={"host_peak_bytes": max(each.host_peak_bytes for each in plans), "offload": offload})
+
+
 def write_plan(folder: RunFolder, plan: Plan, with_job_script: bool = False) -> None:
     """Without `with_job_script`, one that is there stays as it is, since users edit it."""
     files = generated_files(plan, folder.path, this_installation())
     if with_job_script:
         scheduler = scheduler_of(plan.spec.hardware)
-        files = {scheduler.script_name: scheduler.render(plan, folder.path, sys.executable)} | files
+        files = {
+            scheduler.script_name: scheduler.render(_covering_later_stages(folder, plan), folder.path, sys.executable)
+        } | files
     try:
         folder.logs.mkdir(exist_ok=True)  # without it, a Slurm job dies with no log
         for name, text in files.items():

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from typing import Any
 
 from pydantic import BaseModel
 
@@ -35,6 +36,8 @@ class Evaluation(BaseModel):
     """Examples that lost their end to `data.max_length`."""
     left_out: int = 0
     """Rows of the data that gave no example."""
+    rows: dict[str, Any] | None = None
+    """Under `--rows`: how many `examples` were written, and the `worst` with their text."""
 
     @property
     def counts(self) -> str:
@@ -76,7 +79,7 @@ def has_rollouts(metrics: Mapping[str, object]) -> bool:
 
 
 def comparison_warning(evaluations: list[Evaluation]) -> str | None:
-    if len(evaluations) != 2:
+    if len(evaluations) != 2 or not evaluations[0].metrics:
         return None
     before, after = (each.metrics for each in evaluations)
     return worse_warning(before["eval_loss"], after["eval_loss"], has_rollouts(after))
@@ -90,7 +93,7 @@ def metric_rows(evaluations: list[Evaluation]) -> list[list[str]]:
         if not is_shared or (name == "eval_loss" and has_rollouts(evaluations[-1].metrics)):
             continue
         values = [each.metrics[name] for each in evaluations]
-        shape = ".1%" if name.endswith(("accuracy", "_match", "cut_off")) else ".4f"
+        shape = ".1%" if name.endswith(("accuracy", "_match", "cut_off")) or "recall" in name else ".4f"
         change = [f"{values[1] - values[0]:+{shape}}"] if len(values) == 2 else []
         rows.append([name.removeprefix("eval_").replace("_", " "), *(f"{each:{shape}}" for each in values), *change])
     return rows

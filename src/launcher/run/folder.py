@@ -6,6 +6,7 @@ import shutil
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from itertools import dropwhile
 from pathlib import Path
 from typing import Any, Literal
 
@@ -16,6 +17,7 @@ from launcher.errors import Refusal, first_line
 from launcher.files import locked, write_atomically
 from launcher.plan.schema import PLAN_FORMAT, Plan
 from launcher.run.journal import Tail, newest_first
+from launcher.spec.run_as_model import stage_folders
 
 State = Literal["planned", "queued", "starting", "running", "stopped", "failed", "finished"]
 
@@ -51,6 +53,8 @@ class RunFolder:
         self.memory_file = self.path / "memory.json"
         self.speed_file = self.path / "speed.json"
         self.evaluation_file = self.path / "evaluation.json"
+        self.spikes_file = self.path / "spikes.jsonl"
+        self.worst_rows_file = self.path / "worst_rows.json"
         self.logs = self.path / "logs"
         self.checkpoints = self.path / "checkpoints"
         self.model = self.path / "model"
@@ -61,17 +65,41 @@ class RunFolder:
         self.control = self.path / ".control"
         self.evaluation_request = self.control / "evaluate.json"
         """In a scratch folder: the checkpoints that its workers are to evaluate, with null for the untuned model."""
+        self.row_losses_file = self.control / "rows.jsonl"
+        """In a scratch folder: each example's loss."""
         self.attempt = self.control / "attempt"
         """What the processes of the current attempt tell each other. Emptied before each."""
         self.stop_file = self.attempt / "stop"
 
     @classmethod
     def existing(cls, name: str) -> "RunFolder":
-        """By path, or by name under ./runs."""
+        """By path, or by name under ./runs. The folder of all stages stands for the one whose turn it is."""
         for path in (Path(name).expanduser(), Path("runs", name)):
+            if stages := stage_folders(path):
+                return cls(stages[0]).current_stage()
             if (path / "plan.json").is_file():
                 return cls(path)
         raise Refusal(f"{name} is not a run folder: it has no plan.json.", "`launch runs` lists them.")
+
+    def stages(self) -> list["RunFolder"]:
+        """All of those that it is one of."""
+        paths = stage_folders(self.path.parent)
+        return [RunFolder(path) for path in paths] if self.path in paths else []
+
+    def later_stages(self) -> list["RunFolder"]:
+        """Those that have not finished."""
+        later = list(dropwhile(lambda each: each.path != self.path, self.stages()))[1:]
+        return [each for each in later if each.status().state != "finished"]
+
+    def next_stage(self) -> "RunFolder | None":
+        """None until this one has finished."""
+        return next(iter(self.later_stages()), None) if self.status().state == "finished" else None
+
+    def current_stage(self) -> "RunFolder":
+        """The first from this one on that has not finished, or else the last."""
+        if self.status().state != "finished":
+            return self
+        return self.next_stage() or [self, *self.stages()][-1]
 
     def plan(self) -> Plan:
         try:

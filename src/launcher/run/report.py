@@ -12,6 +12,7 @@ from launcher.data.formats import row_format_of
 from launcher.plan.schema import Plan
 from launcher.plan.wording import choices, overview
 from launcher.render import charts
+from launcher.run.bad_rows import highest_spikes, place_of, worst_rows
 from launcher.run.evaluation import has_rollouts, kept_evaluations, metric_rows, telling_answers
 from launcher.run.folder import RunFolder
 from launcher.run.journal import Tail, newest_first
@@ -101,6 +102,8 @@ def report_page(folders: list[RunFolder]) -> str:
             "metric_rows": kept and metric_rows(kept),
             "answers": telling_answers(kept, 6),
             "rollouts": _rollouts(folder),
+            "spikes": highest_spikes(folder),
+            "rows": worst_rows(folder),
             "summary": summarise(folder),
             "plan": plan,
             "overview": [*overview(plan), *(("data", notice) for notice in (plan.data.notices if plan.data else ()))],
@@ -119,5 +122,5 @@ def report_page(folders: list[RunFolder]) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters["size"] = size
+    environment.filters |= {"size": size, "place": place_of}
     return environment.get_template("report.html.j2").render(runs=runs, charts=list(filter(None, drawn)), frame=charts)

@@ -17,7 +17,7 @@ from launcher.spec.schema import DATA_SOURCE_KEYS, EVAL_SOURCE_KEYS, Spec
 _FREE = (
     *("hardware.", "memory.", "parallel.", "speed.", "checkpoint.", "strategy", "offload", "output_dir", "trackers"),
     *("eval.every", "eval.patience", "eval.score", "eval.pattern", "eval.max_tokens"),
-    *("train.steps", "train.epochs", "model.trust_remote_code"),
+    *("train.steps", "train.epochs", "model.trust_remote_code", "model.merge", "data.max_bad_rows"),
     *("rl.engine", "rl.timeout_seconds", "rl.max_logprob_gap"),
     # Where the data lies may change; the tokens are compared instead.
     *DATA_SOURCE_KEYS,
@@ -29,6 +29,8 @@ _FIXED = (
     "lora.r",
     "lora.targets",
     "lora.dora",
+    "lora.rslora",
+    "model.family",
     "lora.experts",
     "lora.also_train",
     "lora.untie_head",

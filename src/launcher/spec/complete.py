@@ -1,6 +1,7 @@
 """From a composed Spec to one that stands alone: defaults filled, paths absolute, and no keys that contradict."""
 
 import os
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -8,9 +9,10 @@ from launcher.decoding import open_text
 from launcher.errors import Refusal
 from launcher.files import local_path, matching
 from launcher.objectives.grpo import MATCHING_REWARDS
-from launcher.spec.run_as_model import adapter_and_base
+from launcher.spec.run_as_model import STAGE, going_on_from, run_folder, saved_keys
 from launcher.spec.schema import Spec
 from launcher.spec.secrets import refuse_secrets
+from launcher.spec.stages import Stages, with_folder_names
 from launcher.spec.task_keys import check_task_keys
 from launcher.spec.yaml_file import LARGEST_FILE
 
@@ -18,22 +20,24 @@ BUILT_IN_TEMPLATES = ("chatml", "alpaca", "plain", "none")
 MOST_EPOCHS = 1_000_000
 
 
-def complete(spec: Spec, saved: Spec | None = None) -> Spec:
-    """`saved` is the spec of the run that this one goes on from."""
+def complete(spec: Spec, saved: Spec | None = None, given: Collection[str] = (), stages: Stages | None = None) -> Spec:
+    """`saved` is a resumed run's spec. A new one has the keys that were `given`, and any earlier stages."""
     refuse_secrets(spec, saved)
     if (spec.train.epochs or 1) > MOST_EPOCHS and not (saved and saved.train.epochs == spec.train.epochs):
         raise Refusal(f"train.epochs is at most {MOST_EPOCHS:,}.", "For a longer run, give train.steps.")
     spec = spec.replace(_absolute_paths(spec))
-    spec = spec if saved else spec.replace(_adapter_run(spec))
+    spec = spec if saved else _after_its_run(with_folder_names(spec, list(stages or ())), given, stages or {})
     check_task_keys(spec)
     return _with_template_text(spec.replace(_defaults(spec)))
 
 
-def _adapter_run(spec: Spec) -> dict[str, Any]:
-    """A run that ended in an adapter stands for its base with that adapter, which then trains on."""
-    if spec.model.adapter or spec.method == "full":
-        return {}
-    return {f"model.{key}": value for key, value in adapter_and_base(spec.model.name).items()}
+def _after_its_run(spec: Spec, given: Collection[str], stages: Stages) -> Spec:
+    name = spec.model.name or ""
+    if spec.model.adapter:
+        return spec
+    if name.startswith(STAGE):
+        return going_on_from(spec, stages[name.removeprefix(STAGE)].model_dump(mode="json"), given)
+    return going_on_from(spec, saved_keys(run), given) if (run := run_folder(name)) else spec
 
 
 def _defaults(spec: Spec) -> dict[str, Any]:

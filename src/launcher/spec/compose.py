@@ -2,7 +2,7 @@
 
 import json
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,22 +15,55 @@ from launcher.limits import OverLimit, limited
 from launcher.spec import library
 from launcher.spec.complete import complete
 from launcher.spec.keys import all_keys, find_key
-from launcher.spec.layers import COMMAND_LINE, Layer, Override, Pending, command_line_layer, escape, file_layer
+from launcher.spec.layers import COMMAND_LINE, Layer, Override, Pending, command_line_layer, escape, file_layer, key_of
 from launcher.spec.schema import Hardware, Spec, set_dotted
+from launcher.spec.stages import Stages, after, split_arguments, stage_layers
 from launcher.spec.task_keys import default_method
 from launcher.spec.yaml_file import MOST_CHARACTERS
 
 
 def compose(arguments: Sequence[Override], base: Spec | None = None) -> Spec:
     """The Spec for `KEY=VALUE` arguments. With `base`, they change that one, as on resuming."""
-    return complete(_merge(arguments, base), base)
+    common, own, chosen = split_arguments(arguments)
+    layers = _stages_of(common, [*own, *filter(None, [chosen])])
+    if layers and not chosen:
+        raise Refusal(f"this takes one run, and the recipe has the stages {', '.join(layers)}.", "Add stage=NAME.")
+    spec, given = _merge([*common, *own.get(chosen or "", ())], base, layers.get(chosen or ""))
+    return complete(spec, base, given)
+
+
+def compose_stages(arguments: Sequence[Override]) -> Stages:
+    """Empty where they ask for one run."""
+    common, own, chosen = split_arguments(arguments)
+    stages, previous = Stages(), None
+    for number, (name, layer) in enumerate({} if chosen else _stages_of(common, own).items(), 1):
+        spec, given = _merge([*common, *own.get(name, ())], None, layer)
+        own_keys = {*layer.origins, *map(key_of, own.get(name, ()))}
+        try:
+            spec = complete(after(spec, previous, own_keys) if previous else spec, None, given, stages)
+        except Refusal as refusal:
+            for_one = "A key for one stage goes under it, or on the command line as stages.NAME.KEY=VALUE."
+            raise Refusal(f"in the stage {name}, {refusal.problem}", *refusal.details, for_one) from None
+        stages[f"{number}-{name}"], previous = spec, name
+    return stages
 
 
 def compose_hardware(arguments: Sequence[str]) -> Hardware:
-    return _merge(arguments, None).hardware
+    return _merge(arguments, None)[0].hardware
 
 
-def _merge(arguments: Sequence[Override], base: Spec | None) -> Spec:
+def _stages_of(arguments: Sequence[Override], named: Iterable[str]) -> dict[str, Layer]:
+    """`named` are those that the command line speaks of."""
+    stack, recipes = _Stack(), [each for each in arguments if key_of(each) == "recipe"]
+    if recipe := command_line_layer(recipes)[1].get("recipe"):
+        stack.read("recipe", library.find("recipe", recipe))
+    if unknown := [name for name in named if name not in stack.stages]:
+        raise Refusal(f"there is no stage {unknown[0]}.", f"The recipe has {', '.join(stack.stages) or 'no stages'}.")
+    return stack.stages
+
+
+def _merge(arguments: Sequence[Override], base: Spec | None, stage: Layer | None = None) -> tuple[Spec, set[str]]:
+    """With the keys that anything sets."""
     overrides, files = command_line_layer(arguments, same_data=base is not None)
     stack = _Stack()
     start = base or Spec()
@@ -39,6 +72,7 @@ def _merge(arguments: Sequence[Override], base: Spec | None) -> Spec:
     stack.layers.append(stack.noted(Layer(start.model_dump())))
     if "recipe" in files:
         stack.layers += stack.read("recipe", library.find("recipe", files["recipe"]))
+    stack.layers += [stack.noted(stage)] if stage else []
     recipes_method, from_recipe = stack.method, stack.lr_origin
     if "hardware" in files or base is None:
         stack.layers += stack.read("hardware", library.find("hardware", files.get("hardware", "auto")))
@@ -52,7 +86,7 @@ def _merge(arguments: Sequence[Override], base: Spec | None) -> Spec:
         spec = spec.replace({"method": default_method(spec)})
     if recipes_method and from_recipe and from_recipe == stack.lr_origin:
         spec = _with_lr_for_method(spec, recipes_method, scales_floor="train.min_lr" not in overrides.origins)
-    return spec
+    return spec, stack.given
 
 
 def _with_lr_for_method(spec: Spec, chosen_for: str, scales_floor: bool) -> Spec:
@@ -72,7 +106,7 @@ def _with_lr_for_method(spec: Spec, chosen_for: str, scales_floor: bool) -> Spec
 
 def label(arguments: Sequence[Override]) -> str:
     """A short name for the run: its recipe's."""
-    recipe = command_line_layer(arguments)[1].get("recipe")
+    recipe = command_line_layer(split_arguments(arguments)[0])[1].get("recipe")
     return Path(recipe).stem if recipe else "run"
 
 
@@ -99,6 +133,7 @@ class _Stack:
         self.method: str | None = None
         self.lr_origin: str | None = None
         """Where `train.lr` was last set."""
+        self.stages: dict[str, Layer] = {}
 
     def noted(self, layer: Layer) -> dict[str, Any]:
         """Notes what the layer sets, and returns it as a tree."""
@@ -125,6 +160,7 @@ class _Stack:
             else:
                 trees += self.read(group, library.find(group, name, path, group == kind), (*children, path))
         trees.insert(own_place, self.noted(layer))
+        self.stages = stage_layers(path, layer.stages) if layer.stages else self.stages
         return trees
 
     def compose(self, overrides: Layer) -> Spec:

@@ -1,6 +1,7 @@
 """A recipe's text for use in another folder."""
 
 import json
+import re
 from pathlib import Path
 
 import yaml
@@ -19,7 +20,7 @@ def _moved(node: yaml.Node, key: str, source: Path) -> list[tuple[yaml.Node, str
     if key == "defaults" and node.value != "_self_":
         path = library.find("recipe", node.value, source)
         return [] if library.available("recipe").get(node.value) == path else [(node, str(path))]
-    full = beside(source, key, node.value)
+    full = beside(source, re.sub(r"^stages\.([^.]+\.(?=(task|data|eval|model)\.))?", "", key), node.value)
     return [] if full == node.value else [(node, full)]
 
 

@@ -58,6 +58,7 @@ class Layer:
     values: dict[str, Any] = field(default_factory=dict)
     origins: dict[str, str] = field(default_factory=dict)
     defaults: list[tuple[str, str]] = field(default_factory=list)
+    stages: Entry | None = None
     removed: list[str] = field(default_factory=list)
     """Keys that go back to their defaults."""
 
@@ -182,15 +183,21 @@ def _defaults(group: str, path: Path, entry: Entry) -> Iterator[tuple[str, str]]
 
 def file_layer(group: str, path: Path) -> Layer:
     mapping = read_mapping(path)
-    layer = Layer()
     if (version := mapping.pop("format", None)) and version.value != str(RECIPE_FORMAT):
         raise Refusal(f"{path} has format {version.value}, and this version reads {RECIPE_FORMAT}. Upgrade launch.")
-    if defaults := mapping.pop("defaults", None):
-        layer.defaults = list(_defaults(group, path, defaults))
+    defaults, stages = mapping.pop("defaults", None), mapping.pop("stages", None) if group == "recipe" else None
+    layer = mapping_layer(group, path, mapping)
+    layer.defaults, layer.stages = list(_defaults(group, path, defaults)) if defaults else [], stages
+    return layer
+
+
+def mapping_layer(group: str, path: Path, mapping: dict[str, Entry], part: str = "") -> Layer:
+    """`part` follows the line in messages."""
+    layer = Layer()
     section = group.replace("/", ".")
     is_whole = not keys_under(section) or is_global(path) or all(name.partition(".")[0] == section for name in mapping)
     for name, entry in _flatten(mapping, "" if is_whole else f"{section}."):
-        where = f"{path}, line {entry.line}"
+        where = f"{path}, line {entry.line}{part}"
         if group == "recipe" and name.partition(".")[0] == "hardware":
             raise Refusal(
                 f"{where}: a recipe says nothing of hardware, so that it runs anywhere.",

@@ -42,6 +42,7 @@ Precision = Literal["fp32", "bf16", "fp16", "bf16_pure"]
 Offload = Literal["none", "optimizer", "all"]
 DeviceType = Literal["cuda", "cpu"]
 Medium = Literal["image", "audio"]
+Family = Literal["decoder", "encoder", "encoder_decoder"]
 if TYPE_CHECKING:
     Strategy = str
     ObjectiveName = str
@@ -66,7 +67,11 @@ class Model(Section):
     """The model to start from, and its tokenizer."""
 
     name: Text | None = None
-    """Hub id or local folder of a causal language model, which may take images or audio too."""
+    """Hub id, local folder or run: a language model that may take images or audio too, an encoder, or T5's kind."""
+    family: Auto | Family = "auto"
+    """`auto` reads it from the model's config. It chooses for one that can be run in several ways, as BERT can."""
+    merge: Auto | bool = "auto"
+    """Merge the adapter of the run that `model.name` names, rather than train it on. `auto`: where that is needed."""
     revision: Text | None = None
     """Hub branch, tag or commit. The run's `recipe.yaml` pins the commit."""
     adapter: Text | None = None
@@ -121,6 +126,8 @@ class Lora(Section):
     """Rank."""
     alpha: Positive = 32.0
     """The update is scaled by alpha / r."""
+    rslora: bool = False
+    """Scale the update by alpha / sqrt(r) instead (rsLoRA), so that a high rank learns as fast as a low one."""
     dropout: Share = 0.0
     """Dropout on the adapters' input. Above 0, the result depends on the hardware."""
     targets: tuple[Target, ...] = ("all-linear",)
@@ -180,7 +187,13 @@ class Source(Section):
     text_field: Text | None = None
     """Field that holds plain text."""
     label_field: Text | None = None
-    """Field that holds a text's class, or for KTO true or false."""
+    """Field that holds a text's class, classes or score, or for KTO true or false."""
+    anchor_field: Text | None = None
+    """For embeddings, the field that holds the query."""
+    positive_field: Text | None = None
+    """Field that holds the text which the anchor is to find."""
+    negative_field: Text | None = None
+    """Field that holds a text, or a list of them, which it is not to find."""
     messages_field: Text | None = None
     """Field that holds a list of chat messages."""
     role_field: Text | None = None
@@ -215,7 +228,7 @@ class WeightedSource(Source):
     """One entry of `data.sources`."""
 
     weight: Positive | None = None
-    """This source's share of each epoch's examples, relative to the others'."""
+    """This source's share of each epoch, relative to the others'."""
 
 
 class Data(Source):
@@ -223,6 +236,14 @@ class Data(Source):
 
     sources: Annotated[tuple[WeightedSource, ...], Expects("a list of mappings")] = ()
     """Several sources in place of `data.path`. Each takes the keys above, and a `weight`: its share of an epoch."""
+    weigh_by: Literal["examples", "tokens"] = "examples"
+    """What the sources' weights are shares of."""
+    stream: Auto | bool = "auto"
+    """Read and tokenise the data as it is needed. `auto`: for large sources, as [Large corpora](corpora.md) says."""
+    shuffle_buffer_kib: Count = 4096
+    """How much text of each streamed source is shuffled together. It is drawn from all over the source."""
+    max_bad_rows: Share = 0.01
+    """The share of a stream's rows that may be unreadable. They are skipped and counted, and more stop the run."""
     max_length: Annotated[int, Field(ge=2, le=2**24), Expects("a whole number, 2 or more")] = 1024
     """Most tokens in an example. Longer text is split into windows."""
     too_long: Literal["auto", "drop", "cut", "shorten", "refuse"] = "auto"
@@ -255,6 +276,15 @@ class Data(Source):
         if self.path is None:
             return self.sources
         return (WeightedSource(**{name: getattr(self, name) for name in Source.model_fields}),)
+
+    @property
+    def source_names(self) -> list[str]:
+        """A short one for each entry, as metrics are named."""
+        names = []
+        for source in self.entries:
+            last = re.split(r"[*?\[]", source.path or "")[0].rstrip("/").rpartition("/")[2].partition(".")[0]
+            names.append(re.sub(r"[^\w-]+", "_", source.config or last, flags=re.ASCII).strip("_-"))
+        return [name if name and names.count(name) == 1 else f"{name}{at}" for at, name in enumerate(names, 1)]
 
 
 class Eval(Source):
@@ -526,6 +556,11 @@ class Spec(Section):
     @property
     def needs_reference(self) -> bool:
         return self.chosen_objective.needs_reference
+
+    @property
+    def has_plain_inputs(self) -> bool:
+        """Whether the model gets texts as its tokenizer gives them, with no chat template. `auto` is a decoder."""
+        return self.model.family in ("encoder", "encoder_decoder") or self.chosen_objective.head == "embedding"
 
     @property
     def frozen_model(self) -> str | None:

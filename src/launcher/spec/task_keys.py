@@ -71,6 +71,9 @@ def _check_language_model(spec: Spec) -> None:
             f"{f'Use {own[0]}, and unset' if own else 'Unset'} it: ~{key}",
         )
     objective.check()
+    fields = [f"{part}.{name}_field" for part in ("data", "eval") for name in ("anchor", "positive", "negative")]
+    if objective.head != "embedding" and (ignored := _changed(spec, fields)):
+        raise Refusal(f"{ignored[0]} would have no effect under objective={spec.objective}.", "Add objective=embed.")
     if spec.model.adapter and spec.method == "full":
         raise Refusal(
             "model.adapter goes on training an adapter, and method=full has none.",

@@ -55,6 +55,10 @@ class Kind(ABC):
         """The tokenised data, where that is ours to make. `begun` is the plan of the run that goes on."""
         return None
 
+    def streams(self, spec: Spec) -> bool:
+        """Whether `prepare` reads only the first rows, and leaves the rest to the run."""
+        return False
+
     def look_at_data(self, spec: Spec) -> tuple[Spec, PreparedData | None]:
         """For a plan that is only shown or written. It prepares the data only where it could not do without."""
         return spec, None
@@ -69,6 +73,10 @@ class Kind(ABC):
         For a new run, it refuses what can be known to fail later, or to give a wrong result.
         """
         return []
+
+    def fetch_ahead(self, spec: Spec, prepared: PreparedData | None) -> None:
+        """The same where the spec has stand-ins for results that are still to come, whose weights say nothing."""
+        self.fetch(spec, prepared, has_begun=True)
 
     @abstractmethod
     def facts(self, spec: Spec, prepared: PreparedData | None) -> Facts:

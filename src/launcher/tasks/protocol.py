@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     import torch
     from torch import Tensor, nn
 
+    from launcher.data.rows import Origin
     from launcher.data.step_sources.base import Selection, StepSource
     from launcher.spec.schema import Spec
 
@@ -108,6 +109,22 @@ class Task(ABC):
     def on_evaluation(self, metrics: Mapping[str, Any]) -> str | None:
         """The same after each evaluation that follows a step. The line then has `eval_loss` too."""
         return None
+
+    def evaluation_sources(self) -> dict[str, int]:
+        """For a loss of each source: the name and the length of each run of consecutive evaluation examples."""
+        return {}
+
+    def example_losses(self) -> Callable[[Any, Any], Tensor] | None:
+        """From the model and a micro-batch to each example's mean loss. Without it, `--rows` runs each one alone."""
+        return None
+
+    def origin(self, example: Any) -> Origin | None:
+        """Its file and row, for `--rows` and for the report. By default an example goes by its number."""
+        return None
+
+    def as_text(self, example: Any) -> str:
+        """What the report shows of an example whose loss is among the highest."""
+        return ""
 
     def mixture(self) -> Sequence[tuple[int, float]]:
         """To mix sources: for each run of consecutive training examples, its length and its weight."""

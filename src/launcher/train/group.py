@@ -68,6 +68,13 @@ class Group:
         dist.all_gather_object(values, value)
         return values
 
+    def broadcast(self, value: T) -> T:
+        """Rank 0's."""
+        values = [value]
+        if self.size > 1:
+            dist.broadcast_object_list(values, device=torch.device("cpu"))
+        return values[0]
+
     def barrier(self) -> None:
         self.sum([0.0])
 

@@ -67,7 +67,8 @@ class Loop:
 
     def start_source(self) -> None:
         self.watchdog.enter("starting the step source", patience=SLOW_PHASES)
-        self.source.start(Worker(self.strategy, self.watchdog.heartbeat, self._waiting, self.reporter.note))
+        heartbeat, outputs = self.watchdog.heartbeat, self.passes.outputs
+        self.source.start(Worker(self.strategy, heartbeat, self._waiting, self.reporter.note, outputs))
 
     @contextmanager
     def _waiting(self) -> Iterator[None]:
@@ -98,8 +99,12 @@ class Loop:
 
     def _means(self, examples: Selection) -> dict[str, float]:
         self.task.preview("eval", examples, self.passes.measure)
-        size = _EVAL_EXAMPLES_PER_RANK * self.group.size
-        return self.passes.means(examples.take(slice(start, start + size)) for start in range(0, len(examples), size))
+        size, parts, first = _EVAL_EXAMPLES_PER_RANK * self.group.size, [], 0
+        sources: dict[Any, int] = self.task.evaluation_sources() if examples is self.held_out else {}
+        for name, count in (sources or {None: len(examples)}).items():
+            own, first = examples.take(slice(first, first + count)), first + count
+            parts += [(name, own.take(slice(start, start + size))) for start in range(0, len(own), size)]
+        return self.passes.means(parts)
 
     def evaluate(self) -> dict[str, float]:
         self.watchdog.enter("evaluation")
@@ -168,6 +173,7 @@ class Loop:
             check = partial(self.source.check, step=step) if self.source.checks_passes and number == 0 else None
             update = self._update(counters, batches, 1 / max(targets, 1), lr, check)
         counters.step, ended = step, time.perf_counter()
+        self.reporter.watch_for_spike(step, update["loss"], partial(self._rows_of, examples))
         return {
             "step": step,
             **update,
@@ -179,6 +185,10 @@ class Loop:
             "time": time.time(),
             **self.source.metrics(),
         }
+
+    def _rows_of(self, examples: Selection) -> list[str]:
+        pairs = zip(examples.indices.tolist(), map(self.task.origin, examples), strict=True)
+        return list(dict.fromkeys(str(origin or f"example {index + 1}") for index, origin in pairs))
 
     def _on_any_rank(self, *conditions: object) -> list[bool]:
         """Clocks and signals differ from rank to rank, so they vote."""

@@ -7,6 +7,7 @@ its backward pass. So the gradient is that of the step's mean, however the step 
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -129,20 +130,49 @@ class Passes:
         totals, grad_norm = self.strategy.update(sums.values, lr)
         return self._metrics(sums.shapes, np.array(totals) * weight), grad_norm
 
-    def means(self, parts: Iterable[Selection]) -> dict[str, float]:
-        """Over all these examples, with no gradient. Only one part at a time is collated."""
+    def means(self, parts: Iterable[tuple[str | None, Selection]]) -> dict[str, float]:
+        """Over all these examples, with no gradient, and the loss under each name. A part is collated at a time."""
         self.strategy.module.eval()
-        total, count = None, 0
-        for batches in map(self.micro_batches, parts):
+        by_name: dict[str | None, Tensor] = {}
+        for name, examples in parts:
+            batches = self.micro_batches(examples)
             sums = self._sum_over(batches, lambda batch, _: self.strategy.evaluate(batch.content))
-            total = sums.values if total is None else total + sums.values
-            count += sum(batch.count for batch in batches)
-        assert total is not None
-        *totals, count_over_ranks = self.group.sum_tensor(torch.cat([total, total.new_tensor([count])]))
+            count = sums.values.new_tensor([sum(batch.count for batch in batches)])
+            by_name[name] = by_name.get(name, 0) + torch.cat([sums.values, count])
+        totals = np.array(self.group.sum_tensor(torch.stack(list(by_name.values()))))
         self.strategy.end_evaluation()
         self.strategy.module.train()
-        return self._metrics(sums.shapes, np.array(totals) / max(count_over_ranks, 1))
+        *overall, count_over_ranks = totals.sum(axis=0)
+        named = {
+            f"loss/{name}": float(own[0] / max(own[-1], 1)) for name, own in zip(by_name, totals, strict=True) if name
+        }
+        return self._metrics(sums.shapes, np.array(overall) / max(count_over_ranks, 1)) | named
+
+    def outputs(self, examples: Selection, function: Callable[[Any, Any], Tensor], alone: bool = False) -> Tensor:
+        """What `function(model, batch)` gives for each example, with no gradient. Every rank gets all, on the host."""
+        budgets = [1] * len(self.budgets) if alone else self.budgets
+        own = MicroBatcher(examples.costs, self.shares, budgets, self.task.pads).split()[self.data_group]
+        found = []
+        with self.strategy.computing(function) as run:
+            for places in own:
+                batch = self.task.collate(list(examples.take(places)) if places else self.fillers)
+                values = run(self.task.load(batch))
+                found += [(places, values.float().cpu())] if places else []
+                self.heartbeat()
+        of_each_group = self.group.gather(found)[:: self.strategy.plan.context_size]
+        all_places, parts = zip(*chain.from_iterable(of_each_group), strict=True)
+        return torch.cat(parts)[torch.tensor(list(chain.from_iterable(all_places))).argsort()]
+
+    def losses(self, examples: Selection) -> list[float]:
+        """Each example's own mean."""
+
+        def of_one(model: Any, batch: Any) -> Tensor:
+            sums = self.task.loss(model, batch)
+            return (sums["loss"] if isinstance(sums, dict) else sums)[None] / max(self.task.count(batch), 1)
+
+        function = self.task.example_losses()
+        return self.outputs(examples, function or of_one, alone=function is None).tolist()
 
     def measure(self, examples: list[Any], sizes: Sequence[int]) -> dict[str, float]:
         """The `Measure` that a task is given."""
-        return self.means([Selection.of(examples, sizes)])
+        return self.means([(None, Selection.of(examples, sizes))])

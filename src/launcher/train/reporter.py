@@ -2,12 +2,15 @@
 
 import json
 import math
+from collections import deque
 from collections.abc import Callable
+from itertools import islice
 from typing import Any
 
 from launcher.files import write_atomically
+from launcher.run.bad_rows import STEPS_COMPARED, usual_loss
 from launcher.run.folder import RunFolder
-from launcher.run.journal import cut_after_step, end_of
+from launcher.run.journal import cut_after_step, end_of, newest_first
 from launcher.run.progress import Pace
 from launcher.units import duration
 
@@ -20,6 +23,8 @@ class Reporter:
     def __init__(self, folder: RunFolder, say: Callable[[str], None], is_first: bool) -> None:
         self.folder, self._say, self.is_first = folder, say, is_first
         self.pace = Pace(0)
+        self.losses: deque[float] | None = None
+        """The last steps', where they say something of the data."""
 
     def note(self, text: str, kind: str = "note", **facts: Any) -> None:
         if self.is_first:
@@ -30,6 +35,11 @@ class Reporter:
         self.pace = Pace(total_steps)
         if self.is_first:
             cut_after_step(self.folder.metrics_file, step)  # the later ones are about to be trained again
+            if self.folder.spikes_file.exists():
+                cut_after_step(self.folder.spikes_file, step)
+            if not self.folder.plan().sampling:
+                last = islice(newest_first(self.folder.metrics_file), STEPS_COMPARED)
+                self.losses = deque([float(line["loss"]) for line in last][::-1], STEPS_COMPARED)
             self.folder.set_status(state="running", steps=total_steps)
         self.note(
             f"Going on from step {step} of {total_steps}." if step else f"Training for {total_steps} steps.",
@@ -38,6 +48,14 @@ class Reporter:
             steps=total_steps,
             metrics_offset=end_of(self.folder.metrics_file),
         )
+
+    def watch_for_spike(self, step: int, loss: float, rows: Callable[[], list[str]]) -> None:
+        """The rows are noted now, since a stream could give them again only by reading up to that step."""
+        if self.losses is None:
+            return
+        if (usual := usual_loss(loss, self.losses)) is not None:
+            self.folder.append(self.folder.spikes_file, {"step": step, "loss": loss, "usual": usual, "rows": rows()})
+        self.losses.append(loss)
 
     def step(self, line: dict[str, Any]) -> None:
         if self.is_first:

@@ -35,6 +35,7 @@ from launcher.train.group import Group
 from launcher.train.loop import Loop
 from launcher.train.proof import ParameterSizes, prove_placement
 from launcher.train.reporter import Reporter
+from launcher.train.row_losses import write_row_losses
 from launcher.train.strategies import make_strategy
 from launcher.train.strategies.base import Strategy
 from launcher.train.watchdog import SLOW_PHASES, Watchdog
@@ -216,13 +217,16 @@ def _evaluate_only(folder: RunFolder, plan: Plan, group: Group, watchdog: Watchd
         for path in request["checkpoints"]:
             if path:
                 checkpointer.restore(Path(path), weights_only=True)
-            measured = {name: str(value) for name, value in loop.evaluate().items()}
+            measured = {name: str(value) for name, value in (loop.evaluate() if loop.held_out else {}).items()}
             line: dict[str, object] = {"step": 0, "answers": [], **measured}
             if request["generate"]:
                 reporter.note(f"Generating answers with {Path(path).name if path else 'the untuned model'}.")
                 line["answers"] = kind_of(plan.spec).answers(task, strategy, watchdog.heartbeat)
             if group.is_first:
                 folder.append(folder.metrics_file, line)
+        if rows := request["rows"]:  # of the last checkpoint
+            reporter.note("Finding each example's loss.")
+            write_row_losses(loop, folder, rows["splits"], rows["steps"])
     if group.is_first:
         folder.set_status(state="finished")
 

@@ -19,7 +19,7 @@ from launcher.check.shapes import random_model, random_rows, shaped_like
 from launcher.check.tiny import SHAPE, write_jsonl
 from launcher.run.folder import RunFolder
 from launcher.run.lifetime import die_with_parent
-from launcher.tasks.causal_lm.inputs import find_corpus
+from launcher.tasks.inputs import find_corpus
 from launcher.units import GIB, size
 
 _STEPS, _BATCH, _LR = 6, 2, 1e-4

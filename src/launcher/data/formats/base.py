@@ -39,6 +39,9 @@ class RowFormat:
     classes: tuple[str, ...] = ()
     """Where rows have a class, the names of a score head's outputs."""
 
+    problem = "single_label"
+    """And what a row's label turned out to be, as `classify.problem` says it."""
+
     def __init__(self, spec: Spec) -> None:
         self.spec = spec
 
@@ -104,3 +107,7 @@ class RowFormat:
     def shown_fields(self, example: Example) -> Fields:
         """For `launch data`."""
         return example.fields
+
+    def shown_sequences(self, example: Example) -> dict[str, Tokens]:
+        """By what each is, where there are several."""
+        return dict(zip(("chosen", "rejected") if self.sequences == 2 else ("",), example.sequences, strict=True))

@@ -8,7 +8,6 @@ from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from launcher.data.cache import PLACE
 from launcher.data.chat.dialect import Form
 from launcher.data.chat.special_tokens import in_strings
 from launcher.data.examples import Example, Fields
@@ -62,8 +61,6 @@ class Prompts(RowFormat):
             "as_text": asked.as_text,
             "expected": asked.expected,
             "columns": json.loads(json.dumps(in_strings(others, _unless_a_file), default=_as_text)),
-            # Without the source's own name, as a copy of it shares the cache.
-            PLACE: [row.where.startswith(source.path or ""), row.where.removeprefix(source.path or "")],
         }
 
     def cache_key(self) -> list[Any]:

@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from launcher.data.dialogue import Continuation, Dialogue, Document, Message, Tokenised, Unanswered
+from launcher.data.dialogue import Continuation, Dialogue, Document, Message, Retrieval, Tokenised, Unanswered
 from launcher.data.parsing.columns import Columns, detect, for_later_row
 from launcher.data.parsing.fields import (
     MISSING,
@@ -29,7 +29,7 @@ from launcher.data.tally import Notice, Remarks
 from launcher.errors import Refusal
 from launcher.spec.schema import Source
 
-Content = list[Document] | list[Tokenised] | list[Dialogue] | list[Continuation] | list[Unanswered]
+Content = list[Document] | list[Tokenised] | list[Dialogue] | list[Continuation] | list[Unanswered] | list[Retrieval]
 """One of them, or the chosen and the rejected dialogue."""
 
 _SPELLED_MESSAGES = re.compile(

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import IO
 
-from launcher.data.rows import LARGEST_ROW, Row, Understands, too_large
+from launcher.data.rows import BROKEN, LARGEST_ROW, Row, Understands, too_large
 from launcher.errors import Refusal
 
 _DELIMITERS = ",;\t|"
@@ -48,7 +48,8 @@ def _find_header(lines: list[str], understands: Understands, delimiters: str) ->
     return max(candidates, key=lambda header: sum(map(bool, header.names)) > 1, default=None)
 
 
-def csv_rows(file: IO[str], name: str, understands: Understands, tabs: bool) -> Iterator[Row]:
+def csv_rows(file: IO[str], name: str, understands: Understands, tabs: bool, goes_on: bool = False) -> Iterator[Row]:
+    """With `goes_on`, a row of the wrong width is marked as broken rather than refused."""
     csv.field_size_limit(LARGEST_ROW)
     head = list(islice(_lines(file, name), _LINES_ABOVE_HEADER))
     header = _find_header(head, understands, "\t" + _DELIMITERS if tabs else _DELIMITERS)
@@ -80,9 +81,12 @@ def csv_rows(file: IO[str], name: str, understands: Understands, tabs: bool) -> 
         if not any(stripped) or stripped == header.names:
             continue
         if understands(header.names) and (len(cells) < width or any(stripped[width:])):
+            problem = f"this row has {len(cells)} cells, and the header on line {header.line} has {width}."
+            if goes_on:
+                yield Row({BROKEN: problem}, name, line)
+                continue
             raise Refusal(
-                f"{name}, line {line}: this row has {len(cells)} cells, "
-                f"and the header on line {header.line} has {width}.",
+                f"{name}, line {line}: {problem}",
                 f"Quote cells that hold {header.delimiter!r} or a line break, and remove notes below the table.",
             )
         # Space around a cell is a spreadsheet's padding; a multi-line cell's indentation is content.

@@ -2,10 +2,12 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from launcher.compat.datasets import fingerprint_of
+from launcher.data.readers.data_files import kind_of
 from launcher.data.readers.tables import arrow_places
 from launcher.data.rows import OpenedSource, Row
 from launcher.errors import Refusal
@@ -33,7 +35,8 @@ def is_hub_folder(folder: Path) -> bool:
 def class_names(features: Any) -> dict[str, Sequence[str]]:
     import datasets
 
-    return {name: kind.names for name, kind in features.items() if isinstance(kind, datasets.ClassLabel)}
+    kinds = {name: getattr(kind, "feature", kind) for name, kind in features.items()}  # a list's items' too
+    return {name: kind.names for name, kind in kinds.items() if isinstance(kind, datasets.ClassLabel)}
 
 
 def parquet_class_names(file: Path) -> dict[str, Sequence[str]]:
@@ -48,11 +51,17 @@ def parquet_class_names(file: Path) -> dict[str, Sequence[str]]:
     return class_names(datasets.Features.from_arrow_schema(schema))
 
 
-def open_dataset(name: str, source: Source) -> OpenedSource:
-    subsets = _subsets(Path(name))
-    config = source.config or (None if source.files else _default_subset(name, subsets))
+def is_dataset(name: str) -> bool:
+    """Whether `datasets` says which files it has."""
+    path = Path(name)
+    is_hub_id = not path.is_absolute() and re.fullmatch(r"[\w.-]+(/[\w.-]+)?", name) and kind_of(path) is None
+    return bool(is_hub_id) or is_saved_dataset(path) or is_hub_folder(path)
+
+
+@contextmanager
+def _loading(name: str, subsets: dict[str, Any]) -> Iterator[None]:
     try:
-        dataset = _load_saved(name, source) if is_saved_dataset(Path(name)) else _load(name, source, config, subsets)
+        yield
     except Exception as error:  # datasets raises many unrelated types for a wrong name, split or network
         said = " ".join(str(error.__cause__ or error).split("\n")[:2])[:400]
         if Path(name).is_absolute():
@@ -65,6 +74,36 @@ def open_dataset(name: str, source: Source) -> OpenedSource:
         raise Refusal(
             f"cannot load the data set {name}: {said}", f"Its subsets are {listed(subsets)}." if subsets else "", *fixes
         ) from None
+
+
+def dataset_files(name: str, source: Source) -> tuple[dict[str, int], str | None]:
+    """The path or address of each of a split's files with its bytes, and on the hub the commit. None is read."""
+    import datasets
+    from huggingface_hub import HfApi
+
+    subsets, split, is_local = _subsets(Path(name)), source.split or "train", Path(name).is_absolute()
+    config = source.config or (None if source.files else _default_subset(name, subsets))
+    with _loading(name, subsets):
+        if is_saved_dataset(Path(name)):
+            files = [each["filename"] for each in _load_saved(name, source).cache_files]
+        else:
+            about = None if is_local else HfApi().dataset_info(name, revision=source.revision, files_metadata=True)
+            named = _named_files(name, source, config, subsets)
+            builder = datasets.load_dataset_builder(name, config, data_files=named, revision=about and about.sha)
+            if split not in (of_splits := builder.config.data_files):
+                raise ValueError(f"it has the splits {', '.join(of_splits)}, and no {split!r}")
+            files = list(of_splits[split])
+            if about:
+                sizes = {each.rfilename: each.size or 0 for each in about.siblings or ()}
+                return {file: sizes[file.partition(f"@{about.sha}/")[2]] for file in files}, about.sha
+        return {file: Path(file).stat().st_size for file in files}, None
+
+
+def open_dataset(name: str, source: Source) -> OpenedSource:
+    subsets = _subsets(Path(name))
+    config = source.config or (None if source.files else _default_subset(name, subsets))
+    with _loading(name, subsets):
+        dataset = _load_saved(name, source) if is_saved_dataset(Path(name)) else _load(name, source, config, subsets)
     others = [each for each in subsets if each != dataset.config_name]
     is_unasked = others and not source.config and not source.files
     return OpenedSource(
@@ -132,15 +171,17 @@ def _splits_at_hand(folder: Path, subset: dict[str, Any]) -> dict[str, list[str]
     return at_hand if at_hand and len(at_hand) < len(patterns) else None
 
 
+def _named_files(name: str, source: Source, config: str | None, subsets: dict[str, Any]) -> dict[str, list[str]] | None:
+    """By their split, where they are not all of a subset's."""
+    if source.files:
+        return {re.split(r"[\[+]", source.split or "train")[0]: list(source.files)}
+    return _splits_at_hand(Path(name), subsets[config]) if config in subsets else None
+
+
 def _load(name: str, source: Source, config: str | None, subsets: dict[str, Any]) -> Any:
     import datasets
 
-    split = source.split or "train"
-    files: dict[str, list[str]] | None = None
-    if source.files:
-        files = {re.split(r"[\[+]", split)[0]: list(source.files)}
-    elif config in subsets:
-        files = _splits_at_hand(Path(name), subsets[config])
+    split, files = source.split or "train", _named_files(name, source, config, subsets)
     # The card's counts of rows are those of the whole data set.
     checks = "no_checks" if files else None
     return datasets.load_dataset(

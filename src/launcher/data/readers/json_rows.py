@@ -10,7 +10,7 @@ from typing import IO, Any
 
 import ijson
 
-from launcher.data.rows import LARGEST_ROW, Row, Understands
+from launcher.data.rows import BROKEN, LARGEST_ROW, Row, Understands
 from launcher.errors import Refusal
 
 _READ_WHOLE = 2**24
@@ -62,6 +62,18 @@ def json_rows(file: IO[str], name: str, understands: Understands, lines: bool) -
             yield from (_row(item, name, number, "row") for number, item in enumerate(value, 1))
         else:
             yield _row(value, name, line, "line")
+
+
+def row_of_line(text: str, name: str, number: int, unit: str) -> Row | None:
+    """For a stream, which takes each line by itself. None if it is blank."""
+    try:
+        if not (bare := text.strip(" \t\r\n,\ufeff\x1a")):
+            return None
+        return _row(_DECODER.decode(bare), name, number, unit)
+    except (ValueError, RecursionError) as error:
+        return Row({BROKEN: f"not valid JSON: {getattr(error, 'msg', error)}."}, name, number, unit)
+    except Refusal:
+        return Row({BROKEN: "a row must be an object with named fields."}, name, number, unit)
 
 
 def _row(value: Any, name: str, number: int, unit: str) -> Row:

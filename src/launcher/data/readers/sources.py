@@ -3,6 +3,7 @@
 import codecs
 import hashlib
 import io
+import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -14,10 +15,10 @@ from typing import IO
 from launcher import shipped
 from launcher.data.readers.csv_rows import csv_rows
 from launcher.data.readers.data_files import find_files, kind_of, named_files
-from launcher.data.readers.hub_datasets import is_hub_folder, is_saved_dataset, open_dataset, parquet_class_names
+from launcher.data.readers.hub_datasets import is_dataset, open_dataset, parquet_class_names
 from launcher.data.readers.json_rows import json_rows
 from launcher.data.readers.tables import parquet_rows
-from launcher.data.rows import CONTINUES, LARGEST_ROW, OpenedSource, Row, Understands
+from launcher.data.rows import CONTINUES, LARGEST_ROW, OpenedSource, Row, Understands, common_start
 from launcher.decoding import DAMAGED, guess_encoding, open_text
 from launcher.errors import Refusal, first_line
 from launcher.spec.schema import Source
@@ -28,12 +29,8 @@ _TEXT_PIECE = LARGEST_ROW // 8
 _ENCODING_FIX = "Save it as UTF-8, or name its encoding with data.encoding."
 
 
-def open_source(source: Source) -> OpenedSource:
-    name = shipped.data_path(source.path or "")
-    path = Path(name)
-    is_hub_id = not path.is_absolute() and re.fullmatch(r"[\w.-]+(/[\w.-]+)?", name) and kind_of(path) is None
-    if is_hub_id or is_saved_dataset(path) or is_hub_folder(path):
-        return open_dataset(name, source)
+def local_files(name: str, source: Source) -> tuple[list[Path], list[str], re.Match[str]]:
+    """A source's files, notices on them, and its split with the bounds of any slice."""
     if source.config or source.revision:
         key = "data.config chooses among the subsets" if source.config else "data.revision chooses among the commits"
         raise Refusal(
@@ -43,12 +40,20 @@ def open_source(source: Source) -> OpenedSource:
     split = _SPLIT.fullmatch(source.split or "")
     if split is None:
         raise Refusal(f"data.split={source.split} is not understood for files.", "Write it like train, or train[:20%].")
-    files, notices = named_files(path, source.files) if source.files else find_files(name, split[1] or "train")
+    files, notices = named_files(Path(name), source.files) if source.files else find_files(name, split[1] or "train")
+    return files, notices, split
+
+
+def open_source(source: Source) -> OpenedSource:
+    if is_dataset(name := shipped.data_path(source.path or "")):
+        return open_dataset(name, source)
+    files, notices, split = local_files(name, source)
     digest, encodings = hashlib.sha256(split[0].encode()), dict[Path, str]()
     classes: dict[str, Sequence[str]] = {}
     for file in files:
-        with _reading(file), file.open("rb") as content:
-            digest.update(f"{kind_of(file)}".encode() + hashlib.file_digest(content, "sha256").digest())
+        with reading(file), file.open("rb") as content:
+            own_name = str(file).removeprefix(common_start(name))  # the cache says which file each row is from
+            digest.update(os.fsencode(f"{own_name}{kind_of(file)}") + hashlib.file_digest(content, "sha256").digest())
             if kind_of(file) == "parquet":
                 classes = _with_classes_of(file, classes)
             else:
@@ -130,7 +135,7 @@ def _bound(text: str | None, total: int) -> int | None:
 
 
 @contextmanager
-def _reading(path: Path) -> Iterator[None]:
+def reading(path: Path) -> Iterator[None]:
     try:
         yield
     except PermissionError as error:
@@ -143,20 +148,20 @@ def _reading(path: Path) -> Iterator[None]:
 
 def _file_rows(path: Path, encoding: str | None, understands: Understands) -> Iterator[Row]:
     kind, name = kind_of(path), str(path)
-    with _reading(path):
+    with reading(path):
         if kind == "parquet":
             yield from parquet_rows(path)
             return
         with open_text(path, encoding, _ENCODING_FIX) as file:
             if kind == "text":
-                yield from _text_rows(file, name)
+                yield from text_rows(file, name)
             elif kind in ("csv", "tsv"):
                 yield from csv_rows(file, name, understands, tabs=kind == "tsv")
             else:
                 yield from json_rows(file, name, understands, lines=kind == "jsonl")
 
 
-def _text_rows(file: IO[str], name: str) -> Iterator[Row]:
+def text_rows(file: IO[str], name: str) -> Iterator[Row]:
     """One document, in pieces that end with a line."""
     line, piece = 1, (file.read(_TEXT_PIECE) + file.readline(_TEXT_PIECE)).removeprefix("\ufeff")
     while piece:

@@ -18,14 +18,28 @@ def _groups(table: Any) -> list[Any]:
     return [table.metadata.row_group(index) for index in range(table.num_row_groups)]
 
 
-def parquet_rows(path: Path) -> Iterator[Row]:
+def open_parquet(file: Any) -> Any:
     from pyarrow.parquet import ParquetFile
 
-    table = ParquetFile(path, buffer_size=_BATCH_BYTES, pre_buffer=False)
-    largest = max((group.total_byte_size for group in _groups(table)), default=0)
+    return ParquetFile(file, buffer_size=_BATCH_BYTES, pre_buffer=False)
+
+
+def group_starts(table: Any) -> list[int]:
+    """Each row group's first row, and lastly the number of rows."""
+    return [0, *accumulate(group.num_rows for group in _groups(table))]
+
+
+def parquet_records(table: Any, first_group: int = 0) -> Iterator[dict[str, Any]]:
     row_bytes = max((group.total_byte_size // max(group.num_rows, 1) for group in _groups(table)), default=0)
-    batches = table.iter_batches(min(_MOST_ROWS, 1 + _BATCH_BYTES // (row_bytes + 1)))
-    for index, record in enumerate(record for batch in batches for record in batch.to_pylist()):
+    for group in range(first_group, table.num_row_groups):
+        for batch in table.iter_batches(min(_MOST_ROWS, 1 + _BATCH_BYTES // (row_bytes + 1)), [group]):
+            yield from batch.to_pylist()
+
+
+def parquet_rows(path: Path) -> Iterator[Row]:
+    table = open_parquet(path)
+    largest = max((group.total_byte_size for group in _groups(table)), default=0)
+    for index, record in enumerate(parquet_records(table)):
         in_table = (str(path), index) if largest <= _LARGEST_GROUP else None
         yield Row(record, str(path), index + 1, "row", typed=True, in_table=in_table)
 
@@ -48,6 +62,6 @@ def table_row(file: str, index: int) -> dict[str, Any]:
     from pyarrow.parquet import ParquetFile
 
     with ParquetFile(file) as table:
-        starts = [0, *accumulate(group.num_rows for group in _groups(table))]
+        starts = group_starts(table)
         group = bisect_right(starts, index) - 1
         return dict(table.read_row_group(group).slice(index - starts[group], 1).to_pylist()[0])

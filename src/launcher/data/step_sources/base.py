@@ -15,6 +15,8 @@ from launcher.data.order import Indices, Mixture
 from launcher.spec.schema import Spec
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from launcher.train.strategies.base import Strategy
 
 
@@ -58,6 +60,8 @@ class Worker:
     """Around a wait for ranks whose own work may take much longer."""
     note: Callable[[str], None]
     """Shows rank 0's text to the user."""
+    outputs: Callable[[Selection, Callable[[Any, Any], Tensor]], Tensor]
+    """Runs a function of the model and a micro-batch on these examples, over all ranks. It gives a row for each."""
 
 
 class StepSource(ABC):
@@ -116,6 +120,14 @@ class StepSource(ABC):
     def evaluate(self, held_out: Selection, means: Callable[[Selection], dict[str, float]]) -> dict[str, float]:
         """An evaluation's metrics, with a `loss`. `means` runs the task's loss on any examples."""
         return means(held_out)
+
+    def trained(self, steps: int) -> Iterator[Selection]:
+        """For `launch eval --rows`: the examples that so many steps draw on."""
+        yield self.examples
+
+    def losses(self, examples: Selection, each: Callable[[Selection], list[float]]) -> list[float]:
+        """For `launch eval --rows`: each example's loss. `each` gives the task's for any examples."""
+        return each(examples)
 
     def close(self) -> None:  # noqa: B027
         """When the run ends, however it does."""

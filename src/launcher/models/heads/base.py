@@ -32,6 +32,8 @@ class Head(ABC):
     pipeline_tag: ClassVar[str]
     """The hub's name for such a model."""
     peft_task_type: ClassVar[str]
+    library: ClassVar[str] = "transformers"
+    """What loads a whole model that has it."""
     auto_class: ClassVar[str | None] = None
     """What loads the result in transformers, where that is not the base's class."""
 

@@ -53,7 +53,7 @@ class ScoreHead(Head):
     def config(self, classes: Sequence[str], tokenizer: Any) -> dict[str, Any]:
         from launcher.models.classifiers import head_settings, pad_token
 
-        return head_settings(classes, pad_token(tokenizer))
+        return head_settings(classes, pad_token(tokenizer), self.spec.chosen_objective.problem)
 
     def as_stock(self, model: Any, config: dict[str, Any]) -> Any:
         from launcher.models.classifiers import as_classifier

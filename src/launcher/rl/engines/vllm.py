@@ -112,7 +112,8 @@ class Vllm(Engine):
     def _wake_with_adapter(self, tensors: dict[str, Tensor]) -> None:
         lora = self.setup.spec.lora
         layers = sorted({name.partition(".lora_")[0].rpartition(".")[2] for name in tensors})
-        config = {"peft_type": "LORA", "r": lora.r, "lora_alpha": lora.alpha, "target_modules": layers, "bias": "none"}
+        alpha = lora.alpha * lora.r**0.5 if lora.rslora else lora.alpha
+        config = {"peft_type": "LORA", "r": lora.r, "lora_alpha": alpha, "target_modules": layers, "bias": "none"}
         (self.scratch / "adapter_config.json").write_text(json.dumps(config), encoding="utf-8")
         save_file(tensors, self.scratch / "unfinished")
         (self.scratch / "unfinished").rename(self.scratch / "adapter_model.safetensors")  # it may map the last one

@@ -13,10 +13,9 @@ from launcher.data.batch import collate
 from launcher.data.examples import Tokens
 from launcher.kernels.mixers import find_mixers
 from launcher.models.tokenizer import load_tokenizer, stop_tokens
-from launcher.models.with_loss import to_device
 from launcher.spec.schema import Spec
-from launcher.tasks.causal_lm.inputs import prepare_data
 from launcher.tasks.causal_lm.task import CausalLM
+from launcher.tasks.inputs import prepare_data
 from launcher.tasks.protocol import Task
 
 if TYPE_CHECKING:
@@ -45,10 +44,9 @@ def _left_padded(prompts: list[Tokens], task: CausalLM, pad: int) -> dict[str, A
     return inputs
 
 
-def _generate(options: dict[str, Any], model: Any, inputs: dict[str, Any]) -> dict[str, Tensor]:
-    """It takes the place of the loss, so that sharded weights are gathered as in any pass."""
-    found = model.policy.generate(**inputs, **options)
-    return {"loss": found.new_zeros(()), "ids": found[:, inputs["input_ids"].shape[1] :]}
+def _generate(options: dict[str, Any], model: Any, inputs: dict[str, Any]) -> Tensor:
+    found: Tensor = model.policy.generate(**inputs, **options)
+    return found[:, inputs["input_ids"].shape[1] :]
 
 
 def _to_answer(task: Task, spec: Spec, stops: list[int]) -> list[Tokens]:
@@ -92,17 +90,15 @@ def answers(task: CausalLM, strategy: Strategy, heartbeat: Callable[[], None]) -
     batches = list(_batches([len(each.ids) + spec.eval.max_tokens for each in prompts], budget, most))
     batches += batches[-1:] * (-len(batches) % group.size)  # sharded ranks must keep in step
 
-    said, loss, root.loss = dict[int, str](), root.loss, partial(_generate, options)
-    strategy.module.eval()
-    for batch in batches[group.rank :: group.size]:
-        inputs = _left_padded([prompts[index] for index in batch], task, tokenizer.eos_token_id)
-        found = strategy.evaluate(to_device(inputs, group.device.torch))["ids"].tolist()
-        for index, ids in zip(batch, found[: len(batch)], strict=True):
-            end = next((at for at, token in enumerate(ids) if token in stops), len(ids))
-            said[index] = tokenizer.decode(ids[:end], skip_special_tokens=True)
-        heartbeat()
-    strategy.end_evaluation()
-    root.loss, said = loss, {index: text for part in group.gather(said) for index, text in part.items()}
+    said: dict[int, str] = {}
+    with strategy.computing(partial(_generate, options)) as generate:
+        for batch in batches[group.rank :: group.size]:
+            found = generate(_left_padded([prompts[index] for index in batch], task, tokenizer.eos_token_id)).tolist()
+            for index, ids in zip(batch, found[: len(batch)], strict=True):
+                end = next((at for at, token in enumerate(ids) if token in stops), len(ids))
+                said[index] = tokenizer.decode(ids[:end], skip_special_tokens=True)
+            heartbeat()
+    said = {index: text for part in group.gather(said) for index, text in part.items()}
 
     def text(ids: Any) -> str:
         return str(tokenizer.decode(ids, skip_special_tokens=True))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,18 +12,13 @@ from numpy.typing import NDArray
 from launcher.data.batch import Batch, collate
 from launcher.data.examples import Example, Tokens
 from launcher.data.media.samples import short_sample
-from launcher.models.with_loss import to_device
 from launcher.plan.estimate.memory import EXCERPT_TOKENS, EXCERPTS
-from launcher.plan.schema import Plan
 from launcher.results.outputs import Outputs
-from launcher.results.proof import SIGNIFICANT_BITS
-from launcher.tasks.causal_lm.model import LanguageModel
+from launcher.results.proof import significant_bits
 from launcher.tasks.causal_lm.task import CausalLM
 
 if TYPE_CHECKING:
     from launcher.train.strategies.base import Strategy
-
-_INT8_BITS = 6  # it rounds a row of activations by the row's largest value
 
 
 def excerpts(examples: Sequence[Example], length: int) -> list[NDArray[np.int32]]:
@@ -41,16 +36,7 @@ def excerpts(examples: Sequence[Example], length: int) -> list[NDArray[np.int32]
     return found
 
 
-def _bits(plan: Plan) -> int:
-    bits = SIGNIFICANT_BITS[plan.precision]
-    if plan.spec.method == "lora_int8":
-        return _INT8_BITS
-    if plan.device_type == "cuda" and plan.spec.method == "qlora":  # a card and a CPU round NF4's scales differently
-        return SIGNIFICANT_BITS["bf16"]
-    return min(bits, SIGNIFICANT_BITS["fp16"]) if plan.device_type == "cuda" and plan.spec.speed.tf32 else bits
-
-
-def _outputs_with_media(task: CausalLM, strategy: Strategy) -> dict[str, Any]:
+def _outputs_with_media(task: CausalLM, run: Callable[[Batch], torch.Tensor]) -> dict[str, Any]:
     """On a made-up image or recording, so that none of the user's is kept. The text behind it is what is compared."""
     assert task.media
     encoder, kinds = task.media.encoder, task.spec.model.media
@@ -61,33 +47,23 @@ def _outputs_with_media(task: CausalLM, strategy: Strategy) -> dict[str, Any]:
         loss_mask = encoder.scored.last_token(prompt.ids)
     batch = task.media.collator([prompt._replace(loss_mask=loss_mask)])
     batch["positions"] = task.head.read_positions(batch["positions"])
-    values = strategy.evaluate(to_device(batch, strategy.group.device.torch))["values"].float().flatten().tolist()
+    values = run(batch).float().flatten().tolist()
     return {"kinds": kinds, "text": encoder.chat.prompt(sample.messages), "ids": prompt.ids.tolist(), "values": values}
 
 
 def record_outputs(task: CausalLM, strategy: Strategy) -> Outputs:
     """Every rank runs the same excerpts, which keeps sharded ones in step."""
-    plan, root, head = strategy.plan, strategy.root, task.head
+    plan, head = strategy.plan, task.head
     length = max(2, min(EXCERPT_TOKENS, max(summary.longest for summary in task.corpus.summaries)))
     sequences = [Tokens(ids, head.fullest_mask(length)) for ids in excerpts(task.examples("train"), length)]
     at_once = max(1, min(rank.micro_batch_tokens for rank in plan.ranks) // length)
 
-    def outputs(model: LanguageModel, batch: Batch) -> dict[str, torch.Tensor]:
-        """It takes the place of the loss, so that sharded weights are gathered as in any pass."""
-        values = head.outputs(model, batch)
-        return {"loss": values.new_zeros(()), "values": values}
-
     values: list[Any] = []
-    loss, root.loss = root.loss, outputs
-    strategy.module.eval()
-    for start in range(0, len(sequences), at_once):
-        chosen = sequences[start : start + at_once]
-        batch = collate(chosen, packed=not task.pads)
-        batch["positions"] = head.read_positions(batch["positions"])
-        batch = to_device(task.context.split(batch) if task.context else batch, strategy.group.device.torch)
-        values += strategy.evaluate(batch)["values"].float().view(len(chosen), -1).tolist()
-    with_media = _outputs_with_media(task, strategy) if task.media else None
-    strategy.end_evaluation()
-    strategy.module.train()
-    root.loss = loss
-    return Outputs([each.ids.tolist() for each in sequences], values, _bits(plan), with_media)
+    with strategy.computing(head.outputs) as run:
+        for start in range(0, len(sequences), at_once):
+            chosen = sequences[start : start + at_once]
+            batch = collate(chosen, packed=not task.pads)
+            batch["positions"] = head.read_positions(batch["positions"])
+            values += run(task.context.split(batch) if task.context else batch).float().view(len(chosen), -1).tolist()
+        with_media = _outputs_with_media(task, run) if task.media else None
+    return Outputs([each.ids.tolist() for each in sequences], values, significant_bits(plan), with_media)

@@ -30,7 +30,7 @@ from launcher.results.trained import TrainedModel
 from launcher.run.folder import RunFolder
 from launcher.run.results import note_base
 from launcher.spec.schema import Spec
-from launcher.tasks.causal_lm.inputs import find_corpus
+from launcher.tasks.inputs import find_corpus
 
 _SCRATCH = ".proof"
 _MADE_UP = {"image": "a made-up image", "audio": "a made-up recording"}

@@ -18,7 +18,7 @@ from launcher.plan.schema import Plan
 from launcher.results.configs import generation_config
 from launcher.run.folder import RunFolder
 from launcher.tasks.causal_lm.export import trained_model
-from launcher.tasks.causal_lm.inputs import find_corpus
+from launcher.tasks.inputs import find_corpus
 
 
 def _device_for(plan: Plan) -> torch.device:

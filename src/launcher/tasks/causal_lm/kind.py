@@ -8,43 +8,28 @@ from typing import TYPE_CHECKING, Any
 
 from launcher.errors import Refusal
 from launcher.plan.schema import Plan
-from launcher.run import base_weights
-from launcher.run.checkpoints import Manifest, list_checkpoints
 from launcher.run.folder import RunFolder
 from launcher.spec.schema import Spec
-from launcher.tasks.base import Kind
+from launcher.tasks.pretrained import PretrainedKind
 from launcher.tasks.protocol import Task
 
 if TYPE_CHECKING:
     from launcher.data.facts import PreparedData
     from launcher.data.media.items import Attachment
-    from launcher.data.prepare import Progress
     from launcher.plan.workload import Facts
     from launcher.results.card import Loading
     from launcher.results.outputs import Outputs
     from launcher.train.strategies.base import Strategy
 
 
-class CausalLMKind(Kind):
+class CausalLMKind(PretrainedKind):
     """Each method hands on to the file of this folder that does that job."""
 
     def resolve(self, spec: Spec, fetch: bool, has_begun: bool = False) -> Spec:
-        from launcher.models import hub
-        from launcher.tasks.causal_lm import inputs, starting_point
+        from launcher.tasks.causal_lm import starting_point
 
-        spec = inputs.pin_revision(spec, fetch)
-        if fetch and not has_begun:
-            hub.complete_snapshot(spec.model.name or "", spec.model.revision)
+        spec = super().resolve(spec, fetch, has_begun)
         return spec if has_begun else starting_point.resolved(spec)
-
-    def prepare(
-        self, spec: Spec, progress: Progress | None = None, begun: Plan | None = None, allow_changes: bool = False
-    ) -> PreparedData:
-        from launcher.tasks.causal_lm import inputs
-
-        if begun:
-            return inputs.data_to_go_on_with(spec, begun, progress, allow_changes)
-        return inputs.prepare_data(spec, progress)
 
     def look_at_data(self, spec: Spec) -> tuple[Spec, PreparedData | None]:
         from launcher.data.count import media_at_hand
@@ -67,13 +52,12 @@ class CausalLMKind(Kind):
     def with_data(self, spec: Spec, prepared: PreparedData | None, begun: Plan | None = None) -> Spec:
         from launcher.tasks.causal_lm import starting_point
 
+        spec = super().with_data(spec, prepared, begun)
         return starting_point.with_media(spec, prepared.facts.media, has_begun=bool(begun)) if prepared else spec
 
-    def fetch(self, spec: Spec, prepared: PreparedData | None, has_begun: bool = False) -> list[str]:
-        from launcher.tasks.causal_lm import inputs, starting_point
-        from launcher.tasks.causal_lm.export import check_result
+    def _fetch(self, spec: Spec, prepared: PreparedData) -> None:
+        from launcher.tasks import inputs
 
-        assert prepared
         if spec.chosen_objective.sampling and spec.hardware.vllm and spec.get("rl.engine") != "builtin":
             from launcher.rl.engines.vllm import find_python
 
@@ -83,11 +67,27 @@ class CausalLMKind(Kind):
 
             try_rewards(spec, prepared.corpus)
         inputs.fetch_weights(spec)
+
+    def fetch(self, spec: Spec, prepared: PreparedData | None, has_begun: bool = False) -> list[str]:
+        from launcher.tasks.causal_lm import reward_model, starting_point
+        from launcher.tasks.causal_lm.export import check_result
+
+        assert prepared
+        reward_model.check_all(spec)
+        self._fetch(spec, prepared)
         if has_begun:
             return []
         warnings = starting_point.check(spec, prepared.corpus)
         check_result(spec, prepared.corpus.classes)
         return warnings
+
+    def fetch_ahead(self, spec: Spec, prepared: PreparedData | None) -> None:
+        from launcher.tasks.causal_lm.starting_point import check_reference
+
+        assert prepared
+        self._fetch(spec, prepared)
+        if spec.frozen_model:
+            check_reference(spec)
 
     def facts(self, spec: Spec, prepared: PreparedData | None) -> Facts:
         from launcher.tasks.causal_lm.workload import language_facts
@@ -99,31 +99,15 @@ class CausalLMKind(Kind):
 
         return stand_ins(plan, folder)
 
-    def save_inputs(self, folder: RunFolder, spec: Spec) -> None:
-        from launcher.results.inputs import save_inputs
-
-        save_inputs(spec, folder.inputs)
-
     def task(self, folder: RunFolder, plan: Plan, as_saved: bool = True) -> Task:
-        from launcher.tasks.causal_lm.inputs import find_data
         from launcher.tasks.causal_lm.task import CausalLM
 
-        prepared = find_data(plan)
-        if prepared.facts.media != plan.spec.model.media:
-            raise Refusal(
-                "the data has images or audio, and the plan was made without reading it.",
-                f"Plan again with model.media={','.join(prepared.facts.media)}.",
-            )
-        if plan.data is None:  # planned with nothing fetched or checked
-            self.fetch(plan.spec, prepared, has_begun=bool(list_checkpoints(folder)))
+        corpus = self.corpus(folder, plan)
         if plan.sampling:
             from launcher.tasks.causal_lm.online import OnlineLM
 
-            return OnlineLM(plan, prepared.corpus)
-        return CausalLM(plan, prepared.corpus)
-
-    def check_base(self, spec: Spec, manifest: Manifest, is_named_anew: bool) -> None:
-        base_weights.check_base(spec, manifest, is_named_anew)
+            return OnlineLM(plan, corpus)
+        return CausalLM(plan, corpus)
 
     def outputs(self, task: Any, strategy: Strategy) -> Outputs:
         from launcher.tasks.causal_lm.excerpts import record_outputs

@@ -2,12 +2,11 @@
 
 from collections.abc import Sequence
 from contextlib import closing
-from typing import Any, cast
+from typing import Any
 
 import torch
 
-from launcher.data.cache import PLACE
-from launcher.data.corpus import Corpus, Examples
+from launcher.data.corpus import Corpus
 from launcher.data.step_sources.base import Selection, StepSource, Worker
 from launcher.errors import Refusal
 from launcher.models import hub
@@ -28,13 +27,6 @@ from launcher.tasks.causal_lm.task import CausalLM
 
 _ROWS_TRIED = 3
 _MADE_UP_ANSWERS = ("I do not know.", "")  # a model may say nothing at all
-
-
-def _where(spec: Spec, examples: Examples, index: int, is_held_out: bool = False) -> str:
-    named = spec.eval.source_beside(spec.data.entries[0]) if is_held_out else None
-    source = named or spec.data.entries[examples.source_of(index)]
-    inside_source, place = examples[index].fields[PLACE]
-    return f"{source.path}{place}" if inside_source else str(place)
 
 
 class OnlineLM(CausalLM):
@@ -68,11 +60,10 @@ class OnlineLM(CausalLM):
     def reward_models(self, worker: Worker) -> dict[str, RewardModel]:
         device: torch.device = worker.strategy.group.device.torch
         specs = reward_model.reward_specs(self.spec)
-        return {name: reward_model.RewardModel(each, device, self.dtype) for name, each in specs.items()}
+        return {name: reward_model.load(each, device, self.dtype) for name, each in specs.items()}
 
     def where(self, examples: Selection, place: int) -> str:
-        pool = cast(Examples, examples.pool)
-        return _where(self.spec, pool, int(examples.indices[place]), is_held_out=pool is self.corpus.eval)
+        return str(examples.pool[int(examples.indices[place])].origin)
 
 
 def _check_columns(needed: dict[str, str], spec: Spec, examples: Sequence[Any]) -> None:
@@ -97,7 +88,7 @@ def try_rewards(spec: Spec, corpus: Corpus) -> None:
         _check_columns(code.call("needed_columns"), spec, corpus.train)
         count, groups = min(_ROWS_TRIED, len(corpus.train)), []
         for place, index in enumerate(number * len(corpus.train) // count for number in range(count)):
-            problem = Problem.of(corpus.train[index].fields, _where(spec, corpus.train, index))
+            problem = Problem.of(corpus.train[index].fields, str(corpus.train[index].origin))
             answers = [problem.expected or "1", *_MADE_UP_ANSWERS]
             ids = [turns.encoder.tokeniser.text(each) + turns.stop_ids[:1] for each in answers]
             groups.append(Group(place, problem, [[{"role": "assistant", "content": each}] for each in answers], ids))
@@ -114,5 +105,3 @@ def try_rewards(spec: Spec, corpus: Corpus) -> None:
         except Refusal as refusal:
             tried = "It was tried before the run, on the row's own answer, on a wrong one and on an empty one."
             raise Refusal(refusal.problem, tried, *refusal.details) from None
-    for each in reward_model.reward_specs(spec).values():
-        reward_model.check(each)

@@ -9,6 +9,7 @@ import torch
 from launcher import shipped
 from launcher.data.facts import prepare_data
 from launcher.data.formats import row_format_of
+from launcher.data.stream.listing import is_streamed
 from launcher.errors import Refusal
 from launcher.models import hub
 from launcher.models.changes import with_changes
@@ -38,7 +39,8 @@ def _check_data(spec: Spec) -> str:
     try:
         data, corpus = prepare_data(
             spec.replace(
-                {"data.limit": limit, "eval.size": "auto", "eval.keep_apart": False, "checkpoint.keep_best": False}
+                {"eval.size": "auto", "eval.keep_apart": False, "checkpoint.keep_best": False}
+                | ({} if is_streamed(spec) else {"data.limit": limit})
             ),
             tokenizer,
         )

@@ -1,5 +1,7 @@
 """A reward model among `rl.reward`. It is loaded as a run that starts from it would be, and stays on the device."""
 
+from collections.abc import Callable
+
 import torch
 
 from launcher.data.batch import collate
@@ -9,6 +11,7 @@ from launcher.errors import Refusal
 from launcher.models import hub
 from launcher.models.blocks import find_blocks
 from launcher.models.config import find_config
+from launcher.models.family import with_family
 from launcher.models.loading.load import empty_model
 from launcher.models.loading.place import Placement
 from launcher.models.quantize import FORMATS
@@ -18,7 +21,10 @@ from launcher.rewards.client import is_model, reward_names
 from launcher.rewards.messages import Chat
 from launcher.spec.run_as_model import adapter_and_base, run_folder, saved_keys
 from launcher.spec.schema import Spec
+from launcher.tasks import kind_of
 from launcher.tasks.causal_lm import starting_point
+from launcher.tasks.encoder import stock
+from launcher.tasks.encoder.reward import EncoderReward
 from launcher.transforms import Transforms
 from launcher.transforms.base import Settings
 
@@ -41,23 +47,31 @@ def reward_specs(spec: Spec) -> dict[str, Spec]:
             model["template_args"] = trained.get("model", {}).get("template_args", {})
             method = trained["method"] if adapter else "full"
             keys = {"objective": "reward", "method": method, "model": model, "data.max_length": _NO_LIMIT}
-            specs[name] = starting_point.resolved(Spec().replace(keys))
+            own = with_family(Spec().replace(keys))
+            specs[name] = kind_of(own).resolve(own, fetch=False)
     return specs
 
 
 def resident_bytes(spec: Spec, width: int) -> int:
     """At most: a quantised one takes less."""
+    if spec.has_plain_inputs:
+        return sum(each.numel() for each in stock.empty(spec, classes=()).parameters()) * width
     config = find_config(spec.model.name or "", spec.model.revision, spec.model.trust_remote_code)[0]
     return int(empty_model(config, spec.model.trust_remote_code).num_parameters()) * width
 
 
-def check(spec: Spec) -> None:
-    hub.snapshot(spec.model.name or "", spec.model.revision, weights=True)
-    if not starting_point.has_trained_head(spec):
-        raise Refusal(
-            f"rl.reward names {spec.model.adapter or spec.model.name}, which has no head that gives a score.",
-            "Train one with objective=reward.",
-        )
+def check_all(spec: Spec) -> None:
+    for each in reward_specs(spec).values():
+        hub.snapshot(each.model.name or "", each.model.revision, weights=True)
+        if not (stock.gives_one_score(each) if each.has_plain_inputs else starting_point.has_trained_head(each)):
+            raise Refusal(
+                f"rl.reward names {each.model.adapter or each.model.name}, which has no head that gives a score.",
+                "Train one with objective=reward.",
+            )
+
+
+def load(spec: Spec, device: torch.device, dtype: torch.dtype) -> Callable[[Chat], float]:
+    return (EncoderReward if spec.has_plain_inputs else RewardModel)(spec, device, dtype)
 
 
 class RewardModel:

@@ -6,10 +6,8 @@ from typing import Any
 from torch import Tensor
 
 from launcher.data.corpus import Corpus
-from launcher.data.formats import row_format_of
 from launcher.data.media.processing import Processing
 from launcher.data.media.samples import short_sample
-from launcher.data.parsing.fields import quoted
 from launcher.errors import Refusal
 from launcher.models import hub
 from launcher.models.adapter_files import StartingAdapter
@@ -24,6 +22,7 @@ from launcher.models.towers import media_of
 from launcher.models.untrained import untrained_tokens
 from launcher.models.vocabulary import embedding_names, has_tied_head, vocabulary_size
 from launcher.spec.schema import Medium, Model, Spec
+from launcher.tasks.head_classes import with_classes_of_head
 
 
 def _config(spec: Spec) -> Any:
@@ -38,31 +37,6 @@ def _leaves(names: Sequence[str]) -> list[str]:
     return [name.rpartition(".")[2] for name in names]
 
 
-def _head_classes(spec: Spec) -> tuple[str, ...]:
-    """The names of the outputs of the score head that the run goes on with, if it has one and they have any."""
-    config = _config(spec)
-    is_classifier = any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
-    of_adapter = StartingAdapter(spec).changes().get("id2label") if spec.model.adapter else None
-    numbered = {int(at): name for at, name in (of_adapter or (config.id2label if is_classifier else {})).items()}
-    names = tuple(str(numbered[at]) for at in sorted(numbered))
-    return () if names == tuple(f"LABEL_{at}" for at in range(len(names))) else names
-
-
-def _with_classes(spec: Spec) -> Spec:
-    """A head that has been trained keeps its order of classes."""
-    objective = spec.chosen_objective
-    if not row_format_of(spec).classes or not (own := _head_classes(spec)):
-        return spec
-    if not (given := objective.named_classes):
-        return spec.replace(objective.naming_classes(own))
-    if any(name in own and own.index(name) != at for at, name in enumerate(given)):
-        raise Refusal(
-            f"classify.labels has the order {quoted(given)}, and the model's head (id2label) has {quoted(own)}.",
-            "Its classes would swap their meanings. Keep the model's order, or leave classify.labels out.",
-        )
-    return spec
-
-
 def resolved(spec: Spec) -> Spec:
     """With the starting adapter's shape and config and a head's classes. Added tokens get their embeddings trained."""
     if spec.model.adapter:
@@ -71,7 +45,7 @@ def resolved(spec: Spec) -> Spec:
     if spec.model.new_tokens and spec.method != "full":
         names = _leaves(embedding_names(_empty_model(spec)))[: 2 if head_of(spec).predicts_tokens else 1]
         spec = spec.replace({"lora.also_train": tuple(dict.fromkeys([*spec.lora.also_train, *names]))})
-    return _with_classes(spec)
+    return with_classes_of_head(spec, _config(spec), StartingAdapter(spec).changes() if spec.model.adapter else {})
 
 
 def with_media(spec: Spec, media: tuple[Medium, ...], has_begun: bool) -> Spec:
@@ -101,7 +75,7 @@ def check(spec: Spec, corpus: Corpus) -> list[str]:
     """Refuse now what the workers would find wrong with the weights after a wait in the queue. Returns warnings."""
     adapter = StartingAdapter(spec) if spec.model.adapter else None
     if spec.frozen_model:
-        _check_reference(spec)
+        check_reference(spec)
     if adapter:
         _check_adapter_fits(spec, adapter, corpus)
     _check_padded_vocabulary(spec, corpus)
@@ -154,7 +128,7 @@ def _check_same_media(spec: Spec, role: str) -> None:
         )
 
 
-def _check_reference(spec: Spec) -> None:
+def check_reference(spec: Spec) -> None:
     """It reads the model's token ids, so they must mean the same to it. Either may have tokens that were added."""
     trusted, role = spec.model.trust_remote_code, "teacher" if spec.teacher else "reference"
     if spec.model.media:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, cast
 
@@ -11,24 +11,22 @@ import torch
 from torch import Tensor, nn
 
 from launcher.data.batch import Batch, collate
-from launcher.data.corpus import Corpus, Examples
+from launcher.data.corpus import Corpus
 from launcher.data.examples import Example, Tokens
 from launcher.data.formats.base import RowFormat
-from launcher.data.step_sources import step_source_of
-from launcher.data.step_sources.base import Selection, StepSource
+from launcher.data.step_sources.base import Selection
 from launcher.kernels.mixers import find_mixers
 from launcher.kernels.onednn import use_onednn
 from launcher.models import experts
 from launcher.models.heads import head_of
 from launcher.models.heads.base import Head
-from launcher.models.loading.place import DTYPES
 from launcher.models.towers import is_multimodal
 from launcher.objectives import Objective
 from launcher.parallel.context import ContextGroup
 from launcher.plan.schema import Plan
-from launcher.spec.schema import Spec
 from launcher.tasks.causal_lm.model import EXPERT_LOADS, LanguageModel
-from launcher.tasks.protocol import Measure, Split, Task
+from launcher.tasks.corpus_task import CorpusTask
+from launcher.tasks.protocol import Measure, Split
 from launcher.transforms.tiling import find_mlps
 
 if TYPE_CHECKING:
@@ -47,13 +45,12 @@ def micro_batch(
     return row_format.collate(examples, batch)
 
 
-class CausalLM(Task):
+class CausalLM(CorpusTask):
     """A recipe's model, data and objective as a `Task`. The loop treats it as it does a user's own."""
 
     def __init__(self, plan: Plan, corpus: Corpus) -> None:
-        self.plan, self.spec, self.corpus = plan, plan.spec, corpus
-        self.objective, self.head = plan.spec.chosen_objective, head_of(plan.spec)
-        self.dtype, self.pads = DTYPES[plan.precision], not plan.packing
+        super().__init__(plan, corpus)
+        self.head, self.pads = head_of(plan.spec), not plan.packing
         self.context: ContextGroup | None = None
         self.first_head: Tensor | None = None
         """The weight of a new head, as the run begins with it."""
@@ -105,14 +102,8 @@ class CausalLM(Task):
                 notices.append(f"The {name} fusion is left out, because {fault.rstrip('.')}.")
         return " ".join(filter(None, notices)) or None
 
-    def examples(self, split: Split) -> Examples:
-        return self.corpus.train if split == "train" else self.corpus.eval
-
-    def sizes(self, split: Split) -> Any:
-        return self.examples(split).sizes()
-
     def costs(self, split: Split) -> Any:
-        costs = self.examples(split).sizes(padded=self.pads)
+        costs = super().costs(split)
         if self.pads and self.media:  # a batch is padded to its idle sequence too
             return costs.clip(min=self.media.idle_tokens * self.corpus.row_format.sequences)
         return costs
@@ -123,18 +114,6 @@ class CausalLM(Task):
         texts = (each.without_media() for each in first.sequences)
         sequences = tuple(Tokens(np.resize(each.ids, 2), np.array([False, True])) for each in texts)
         return Example(sequences, first.fields)
-
-    def mixture(self) -> Sequence[tuple[int, float]]:
-        return self.corpus.mixture
-
-    def step_source(self, examples: Selection, spec: Spec) -> StepSource:
-        return step_source_of(spec)(examples, spec, self.mixture())
-
-    def fingerprint(self) -> str:
-        return self.corpus.fingerprint()
-
-    def evaluation_fingerprint(self) -> str:
-        return self.corpus.eval.fingerprint()
 
     def collate(self, examples: list[Example]) -> Batch:
         lay_out = partial(collate, packed=self.plan.packing)
@@ -163,6 +142,10 @@ class CausalLM(Task):
     def loss(self, model: LanguageModel, batch: Batch) -> dict[str, Tensor]:
         return model.sums(self.objective, batch)
 
+    def example_losses(self) -> Callable[[Any, Any], Tensor] | None:
+        return self.objective.example_losses()
+
     def metrics(self, means: dict[str, Any]) -> dict[str, float]:
         loads = means.pop(EXPERT_LOADS, None)
+        means = self.objective.metrics(means)
         return means if loads is None else means | experts.balance(loads)

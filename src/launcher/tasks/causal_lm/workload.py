@@ -117,6 +117,8 @@ def language_facts(spec: Spec, data: DataFacts | None) -> Facts:
         configs.setdefault(
             spec.frozen_model, for_training(find_config(spec.frozen_model, None, trusted)[0], spec.model)
         )
+    if other := next((name for name, each in configs.items() if each.is_encoder_decoder), None):
+        raise Refusal(f"{other} is a sequence-to-sequence model, and this needs a causal language model.")
     if spec.model.router_loss and not hasattr(config.get_text_config(), "router_aux_loss_coef"):
         raise Refusal(f"model.router_loss is set, and {config.model_type} has no router with a balancing loss.")
     _check_towers(spec, config)

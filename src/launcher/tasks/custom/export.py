@@ -6,13 +6,12 @@ import torch
 from safetensors.torch import load_model, save_model
 from torch import Tensor, nn
 
-from launcher.errors import Refusal, RunError, first_line
+from launcher.errors import Refusal, first_line
 from launcher.models.adapters import lora_layers
-from launcher.models.loading.place import DTYPES
-from launcher.models.quantize import FORMATS, as_quantized, quantized_weights
 from launcher.models.with_loss import ModelWithLoss
 from launcher.results.card import UNPROVED, Loading
-from launcher.results.weights import SavedTensors, persistent_buffers, tied_names
+from launcher.results.merging import fill_from, merge_adapters, not_handed_over
+from launcher.results.weights import tied_names
 from launcher.spec.schema import Spec
 from launcher.tasks.custom.loading import build_own_model, empty_own_model, load_task
 from launcher.tasks.protocol import Task
@@ -52,23 +51,15 @@ def _merge(task: Task, model: nn.Module, seed: int) -> float | None:
         before = _loss(task, model, seed)
     except Exception:  # the task's own code, which need only run on its devices
         before = None
-    for name, layer in list(model.named_modules()):
-        if hasattr(layer, "lora_A"):
-            layer.float().merge(safe_merge=True)
-            model.set_submodule(name, layer.get_base_layer())
+    merge_adapters(model)
     return before
 
 
 def export(spec: Spec, precision: str, checkpoint: Path, target: Path, proof: bool) -> Loading:
     """A state dict that the task's own `build_model()` takes, with any adapters merged."""
     seed_everything(spec.train.seed)
-    model, saved = build_own_model(task := load_task(spec), spec), SavedTensors(checkpoint)
-    for name in saved.names("weights."):
-        model.get_parameter(name).data = saved.tensor(f"weights.{name}")
-    saved.fill(persistent_buffers(model))
-    for name, transposed in quantized_weights(model, with_experts=False).items() if spec.method in FORMATS else ():
-        weight = model.get_parameter(name)
-        weight.data = as_quantized(weight.data.to(DTYPES[precision]), spec.method, transposed)
+    model = build_own_model(task := load_task(spec), spec)
+    fill_from(checkpoint, model, spec.method, precision)
     wanted = _merge(task, model, spec.train.seed) if spec.method != "full" else None
     save_model(model, str(target / "model.safetensors"), metadata={"format": "pt"})
     if not proof:
@@ -78,20 +69,13 @@ def export(spec: Spec, precision: str, checkpoint: Path, target: Path, proof: bo
     try:
         load_model(loaded, target / "model.safetensors")
     except RuntimeError as error:
-        raise _not_handed_over(f"it fails: {first_line(error)}") from None
+        raise not_handed_over(f"it fails: {first_line(error)}") from None
     found = loaded.state_dict()
     for name, value in model.state_dict().items():
         if isinstance(value, Tensor) and not torch.equal(found[name], value.to(found[name].dtype)):
-            raise _not_handed_over(f"{name} is not as it was trained")
+            raise not_handed_over(f"{name} is not as it was trained")
     if wanted is None:
         return Loading(_CODE, "Loaded as its card says, it has every tensor as it was written.")
     if not abs((loss := _loss(task, loaded, spec.train.seed)) - wanted) <= _TOLERANCE * max(1, abs(wanted)):
-        raise _not_handed_over(f"its loss is {loss:.4g}, and {wanted:.4g} before the adapters were merged")
+        raise not_handed_over(f"its loss is {loss:.4g}, and {wanted:.4g} before the adapters were merged")
     return Loading(_CODE, "Loaded as its card says, it has the loss that it had before the adapters were merged.")
-
-
-def _not_handed_over(fault: str) -> RunError:
-    return RunError(
-        f"the result is not handed over. Loaded as its card says, {fault}.",
-        "The checkpoint is unharmed. `launch export --unproved` writes it without this check.",
-    )

@@ -1,14 +1,15 @@
 """What the loop asks of a strategy."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from launcher.models.loading.place import DTYPES
-from launcher.models.with_loss import ModelWithLoss
+from launcher.models.with_loss import ModelWithLoss, to_device
 from launcher.plan.schema import Plan
 from launcher.run.checkpoints import Counters
 from launcher.run.folder import RunFolder
@@ -80,6 +81,24 @@ class Strategy(ABC):
         with torch.no_grad():
             sums: dict[str, Tensor] = self.module(batch)
         return sums
+
+    @contextmanager
+    def computing(self, function: Callable[[Any, Any], Tensor]) -> Iterator[Callable[[Any], Tensor]]:
+        """Yields what gives `function(model, batch)` for a batch on the host, with no gradient.
+
+        The function takes the place of the loss, so that sharded weights are gathered as in any pass.
+        """
+
+        def as_loss(model: Any, batch: Any) -> dict[str, Tensor]:
+            values = function(model, batch)
+            return {"loss": values.new_zeros(()), "values": values}
+
+        loss, self.root.loss = self.root.loss, as_loss
+        self.module.eval()
+        yield lambda batch: self.evaluate(to_device(batch, self.group.device.torch))["values"]
+        self.end_evaluation()
+        self.module.train()
+        self.root.loss = loss
 
     def end_evaluation(self) -> None:  # noqa: B027
         """Let go of what forward passes without a backward pass left gathered."""

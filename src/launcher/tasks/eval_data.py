@@ -25,7 +25,7 @@ def without_training_data(spec: Spec, classes: Sequence[str]) -> Spec:
     named = spec.eval.source_beside(spec.data.entries[0])
     assert named
     data = spec.data.model_dump() | named.model_dump() | {"sources": (), "limit": None, "too_long": "cut"}
-    data |= {"min_length": 1, "deduplicate": False}
+    data |= {"min_length": 1, "deduplicate": False, "stream": False}
     evaluation = spec.eval.model_dump() | named.model_dump()
     return spec.replace({"data": data, "eval": evaluation, **spec.chosen_objective.naming_classes(classes)})
 

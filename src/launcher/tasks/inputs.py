@@ -29,9 +29,19 @@ def prepare_data(spec: Spec, progress: Progress | None = None) -> PreparedData:
     return facts.prepare_data(spec, load_tokenizer(spec.model), progress)
 
 
+def with_commits(spec: Spec, data: DataFacts) -> Spec:
+    """A stream from the hub stays at the commit at which it began."""
+    if not any(commits := [each.commit for each in data.streams]):
+        return spec
+    if spec.data.path:
+        return spec.replace({"data.revision": commits[0]})
+    pairs = zip(spec.data.sources, commits, strict=True)
+    return spec.replace({"data.sources": tuple(source.model_dump() | {"revision": commit} for source, commit in pairs)})
+
+
 def cached_data(data: DataFacts | None, spec: Spec) -> PreparedData | None:
     """None if nothing was tokenised, or the caches are gone, as after a move to another machine."""
-    caches = data and Caches(train=data.train_caches, eval=data.eval_cache)
+    caches = data and Caches(train=data.train_caches, eval=data.eval_cache, streams=data.streams)
     return facts.describe(caches, spec) if caches and caches.exist() else None
 
 
@@ -41,6 +51,8 @@ def data_to_go_on_with(
     """A run keeps the tokens that an earlier release made for it, even if this one reads the same rows otherwise."""
     keys = ("data", *EVAL_SOURCE_KEYS)
     kept = all(spec.get(key) == begun.spec.get(key) for key in keys) and cached_data(begun.data, spec)
+    if begun.data and spec.data.stream == "auto":  # it goes on as it began, whatever has become of the sizes
+        spec = spec.replace({"data.stream": bool(begun.data.streams)})
     if not kept or any(summary.reading == READING for summary in kept.corpus.summaries):
         return prepare_data(spec, progress)
     try:
