@@ -25,7 +25,7 @@ Rows = list[dict[str, Any]]
 Reference = tuple[Any, Callable[[Rows], torch.Tensor]]
 """The stock model, and its loss on a step's rows."""
 BATCH, STEPS, HELD_OUT = 8, 20, 48
-SIZES = ["large", "medium", "small"]
+PLACES = ["here", "to go"]
 
 
 def orders() -> Rows:
@@ -43,13 +43,13 @@ def ticket(order: dict[str, Any]) -> str:
 def classifier(name: str) -> Reference:
     torch.manual_seed(0)  # the run draws its new head from the same seed
     model, tokenizer = (
-        AutoModelForSequenceClassification.from_pretrained(name, num_labels=3),
+        AutoModelForSequenceClassification.from_pretrained(name, num_labels=2),
         AutoTokenizer.from_pretrained(name),
     )
 
     def loss(rows: Rows) -> torch.Tensor:
         batch = tokenizer([row["text"] for row in rows], padding=True, return_tensors="pt")
-        return model(**batch, labels=torch.tensor([SIZES.index(row["label"]) for row in rows])).loss
+        return model(**batch, labels=torch.tensor([PLACES.index(row["label"]) for row in rows])).loss
 
     return model, loss
 
@@ -81,9 +81,9 @@ CASES: dict[str, tuple[Any, ...]] = {
     "distilbert": (
         "distilbert/distilbert-base-uncased",
         "classify",
-        2e-4,
+        5e-5,
         classifier,
-        lambda o: {"text": o["prompt"], "label": o["size"]},
+        lambda o: {"text": o["prompt"], "label": PLACES[o["to_go"]]},
         "accuracy",
     ),
     "t5": (

@@ -67,8 +67,12 @@ SETTINGS = [
     ("activations", "method=full strategy=single memory.chunked_loss=false memory.packing=false"),
     *(("experts", f"method=qlora strategy={each}") for each in ("single", "fsdp")),
     *(("experts", f"method=qlora lora.experts=true lora.r=4 strategy={each}") for each in ("single", "zero3")),
-    ("experts", "method=lora strategy=fsdp"),
-    ("experts", "method=full strategy=fsdp"),
+    *(
+        ("experts", f"method={method} strategy=fsdp parallel.expert={ranks}")
+        for method in ("lora", "full")
+        for ranks in (1, 2)
+    ),
+    ("activations", "method=lora strategy=single speed.fp8=true"),
     *(("length", f"{_LONG} {each}") for each in (_WHOLE, _SPLIT, "strategy=fsdp parallel.context=2 method=full")),
     ("length", f"{_LONG} {_WHOLE} memory.tiled_mlp=true"),
     ("length", f"{_LONG} {_SPLIT} memory.tiled_mlp=true memory.activation_checkpointing=true"),

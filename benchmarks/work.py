@@ -4,7 +4,6 @@ import argparse
 import json
 import os
 import subprocess
-import sys
 import tempfile
 import time
 from collections import Counter
@@ -101,6 +100,17 @@ def data_table(name: str, arguments: list[str]) -> str:
     return markdown(("", "padding", "MFLOP a trained token", "activation GiB", "worst imbalance"), table)
 
 
+def _bytes_sent(name: str, args: Any) -> int:
+    """To other ranks, around a ring of all of them."""
+    if name in ("_allgather_base_", "_reduce_scatter_base_"):
+        return abs(args[0].nbytes - args[1].nbytes)
+    if name == "alltoall_base_":
+        return round(args[1].nbytes * (1 - args[4][torch.distributed.get_rank()] / max(sum(args[4]), 1)))
+    if name == "allreduce_":
+        return round(2 * sum(each.nbytes for each in args[0]) * (1 - 1 / torch.distributed.get_world_size()))
+    return 0
+
+
 class Collectives(TorchDispatchMode):
     def __init__(self, counts: Counter[str]) -> None:
         super().__init__()
@@ -108,6 +118,7 @@ class Collectives(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.counts["collectives"] += func.namespace == "c10d"
+        self.counts["bytes"] += _bytes_sent(func.overloadpacket.__name__, args) if func.namespace == "c10d" else 0
         return func(*args, **(kwargs or {}))
 
 
@@ -129,21 +140,27 @@ def count_in_worker(paths: list[str]) -> None:
     from launcher.train.watchdog import Watchdog
     from launcher.train.worker import join, train
 
-    train_on, counts, rank = Passes.train_on, Counter[str](), int(os.environ["RANK"])
+    train_step, counts, rank = Passes.train_step, Counter[str](), int(os.environ["RANK"])
 
-    def counted(*arguments: Any, **options: Any) -> Any:
+    def counting(*arguments: Any, **options: Any) -> Any:
         counts.clear()
         with Collectives(counts), HostReads(counts):
-            return train_on(*arguments, **options)
+            return train_step(*arguments, **options)
 
-    Passes.train_on = counted
+    Passes.train_step = counting
     for folder in map(RunFolder, map(Path, paths)):
         if rank == 0:
             folder.begin_attempt()
         watchdog = Watchdog(folder, folder.plan(), rank)
-        train(folder, folder.plan(), join(folder.plan(), watchdog), watchdog, sys.stderr)
+        train(folder, folder.plan(), join(folder.plan(), watchdog), watchdog, print)
         watchdog.record_end("done")
         (folder.path / f"counts-{rank}.json").write_text(json.dumps(counts))
+
+
+def counted(folders: Iterable[Path], ranks: int) -> None:
+    """Trains each, and leaves every rank's counts of the last step in it."""
+    command = [*TORCHRUN, f"--nproc-per-node={ranks}", "-m", "benchmarks.work", "--count", *folders]
+    subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
 
 
 def traffic_table(scratch: Path) -> str:
@@ -171,11 +188,7 @@ def traffic_table(scratch: Path) -> str:
     folders = {strategy: scratch / strategy for strategy in ("ddp", "fsdp", "zero1", "zero2", "zero3")}
     for strategy, folder in folders.items():
         plan(*common, f"strategy={strategy}", "--out", folder)
-    subprocess.run(
-        [*TORCHRUN, "--nproc-per-node=2", "-m", __spec__.name, "--count", *folders.values()],
-        check=True,
-        capture_output=True,
-    )
+    counted(folders.values(), 2)
     counts = {strategy: json.loads((folder / "counts-0.json").read_text()) for strategy, folder in folders.items()}
     return markdown(
         ("4 blocks, 4 micro-batches", "collectives a step", "host syncs a step"),

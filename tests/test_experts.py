@@ -1,5 +1,6 @@
 """Mixtures of experts: adapted, quantised and sharded, against stock peft and transformers."""
 
+import copy
 import json
 import shutil
 from functools import cache
@@ -14,12 +15,12 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from launcher.check import reference, tiny
 from launcher.check.batch import run_together
-from launcher.models import experts
+from launcher.models import experts, quantize
 from launcher.models.blocks import find_blocks
 from launcher.models.config import read_config
 from launcher.models.loading.load import load_mapped
 from launcher.models.loading.place import Placement
-from launcher.models.quantize import Nf4Linear
+from launcher.models.quantize import Int8Linear, Nf4Linear
 from launcher.transforms import Transforms
 from launcher.transforms.base import Settings
 
@@ -82,7 +83,7 @@ def base(models, name):
     model = reference.load(models / kind, experts_implementation="eager")
     for key, weight in model.named_parameters() if method == "qlora" else ():
         if key.endswith(("_proj.weight", "_proj")):
-            is_transposed = kind == "gpt_oss" and weight.ndim == 3
+            is_transposed = kind != "qwen3_moe" and weight.ndim == 3
             matrix = (weight.mT if is_transposed else weight).detach().contiguous()
             rounded = dequantize_4bit(
                 *quantize_4bit(matrix.flatten(0, -2), blocksize=64, quant_type="nf4", compress_statistics=True)
@@ -221,6 +222,42 @@ def test_experts_are_fused_and_quantised_a_block_at_a_time(models):
     )
     packed = 16 * 3 * 24 * 32 // 2
     assert held == [[8, 8], [packed, 8], [packed, packed], [packed, packed]]
+
+
+@pytest.mark.parametrize("kind", [Nf4Linear, Int8Linear])
+@pytest.mark.parametrize("size", [(40, 96), (7, 9)])
+def test_experts_that_are_decoded_in_groups_give_what_they_do_whole(kind, size, monkeypatch):
+    """The groups begin inside the blocks of NF4's scales, or of its weights. The first has no token."""
+    torch.manual_seed(0)
+    hidden, inner = size
+    shape = {"num_experts": 16, "num_experts_per_tok": 2, "hidden_size": hidden, "moe_intermediate_size": inner}
+    stock = AutoModelForCausalLM.from_config(tiny.config("qwen3_moe", **shape), experts_implementation="eager")
+    ours = copy.deepcopy(stock).requires_grad_(False)
+    layer, plain = experts.take_over(ours)[0], stock.model.layers[0].mlp.experts
+    monkeypatch.setattr(quantize, "MOST_ELEMENTS", 22 * hidden * inner)
+    monkeypatch.setattr(quantize, "DECODED_ELEMENTS", 6 * hidden * inner)
+    quantize.quantize_block(ours.model.layers[0].mlp, kind, torch.float32, torch.device("cpu"), False)
+    assert list(map(len, layer.gate_up_proj.groups())) == [3, 3, 3, 2, 3, 2]
+    plain.gate_up_proj.data, plain.down_proj.data = layer.gate_up_proj.weight, layer.down_proj.weight
+    x, chosen = torch.randn(30, hidden, requires_grad=True), torch.rand(30, 13).argsort()[:, :2] + 3
+    outputs = [each(x, chosen, torch.full((30, 2), 0.5)) for each in (layer, plain)]
+    gradients = [torch.autograd.grad(each.square().sum(), x)[0] for each in outputs]
+    torch.testing.assert_close([outputs[0], gradients[0]], [outputs[1], gradients[1]], atol=1e-4, rtol=1e-4)
+
+
+@slow
+def test_llama_4s_experts_are_quantised(world):
+    shape = {"num_local_experts": 4, "intermediate_size": 48, "intermediate_size_mlp": 48, "head_dim": 8}
+    tiny.save_model(Path("llama4_text"), "llama4_text", **shape)
+    train_all(Path(), {"run": [*world.arguments, "model.name=llama4_text", "method=qlora", *on("single")]})
+    model = base(Path(), "llama4_text-qlora-")
+    torch.manual_seed(0)
+    model = get_peft_model(model, LoraConfig(r=4, lora_alpha=8, target_modules=r".*\.\w+_proj"))
+    expected = reference.train(
+        model, lambda index: model(**reference.padded(tiny.tokenizer(), reference.step_rows(world.rows, index))).loss
+    )
+    assert curve(Path("run")) == pytest.approx(curve(expected), abs=1e-4)
+    assert "would not load" in refused("plan", "model.name=llama4_text", "lora.experts=true")
 
 
 def test_bare_names_of_shared_experts_leave_the_fused_ones_alone():

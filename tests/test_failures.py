@@ -20,6 +20,7 @@ from launcher.train.group import Group
 
 from support.commands import LAUNCH, call, curve, execute, launch, metrics, read_json, write_only
 from support.faulty_task import Faulty
+from support.models import on, train_all
 from support.sweep import in_sweep
 
 pytestmark = pytest.mark.slow
@@ -57,7 +58,8 @@ def report(faulty, *arguments, **options):
 )
 def test_report_names_the_rank_host_step_and_cause(fault, strategy, expected, faulty):
     timeout = ["hardware.hang_timeout=20s"] * (fault == "hang")
-    told = report(faulty, f"task.args.fault={fault}", f"strategy={strategy}", *timeout)
+    pinned = ["memory.micro_batch_tokens=2", "memory.activation_checkpointing=false"]  # or it would plan smaller
+    told = report(faulty, f"task.args.fault={fault}", f"strategy={strategy}", *timeout, *pinned)
     for text in [f"rank 1 on {HOST}", *expected, "logs/rank-1.log", "Continue from step 2 with: launch resume"]:
         assert text in told
 
@@ -135,6 +137,16 @@ def test_out_of_memory_in_the_trial_step_plans_smaller_and_goes_on(faulty):
         )
 
     assert curve(Path("run")) == pytest.approx(curve(reference.train(model, loss)), abs=1e-4)
+
+
+@pytest.mark.parametrize("strategy", ["single", "fsdp"])
+def test_out_of_memory_in_step_3_plans_smaller_and_ends_as_the_unbroken_run(strategy, faulty):
+    saves = "never" if strategy == "single" else "2steps"  # a lone worker saves by itself
+    job = [*faulty, *on(strategy), f"checkpoint.every={saves}"]
+    told = launch(*job, "task.args.fault=memory-once", "output_dir=run").text
+    assert "The run ran out of memory. Going on from step 2 with micro-batches of" in told
+    train_all(Path(), {"unbroken": [*faulty, *on("single")]})
+    assert curve(Path("run")) == pytest.approx(curve(Path("unbroken")), abs=1e-5)
 
 
 def test_pinned_size_that_runs_out_of_memory_fails_before_step_1(faulty):

@@ -12,9 +12,13 @@ from transformers import AutoModelForImageTextToText, AutoTokenizer, BitsAndByte
 from benchmarks import architectures
 from launcher.check import reference, tiny
 from launcher.errors import Refusal
+from launcher.models.blocks import find_blocks
 from launcher.models.config import read_config
+from launcher.models.experts import take_over
 from launcher.models.loading.deferred import materialise
 from launcher.models.loading.load import load_mapped
+from launcher.models.quantize import QuantizedExperts, quantize_block
+from launcher.models.stored_formats import KEPT
 from launcher.tasks.causal_lm.probe import Faults
 
 from support.commands import call, curve, metrics, plan, read_json
@@ -216,13 +220,33 @@ def test_quantised_checkpoint_is_converted_and_the_plan_says_so(name, tmp_path):
     torch.testing.assert_close(model.state_dict(), meant, atol=1e-6, rtol=1e-6)
     told = " ".join(plan(f"model.name={folder}", "hardware=cpu", "method=qlora", "data.max_length=64")["assumptions"])
     assert f"stored in {name.split()[0]}" in told
-    assert "held in NF4" in told
+    assert ("held in NF4" if name.startswith("bitsandbytes") else "are held so") in told
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("name", ["FP8", "FP8 by row", "MXFP4"])
+def test_qlora_holds_the_very_values_that_are_stored_in_as_many_bits(name, dtype, tmp_path):
+    meant, kind = FORMATS[name](folder := tmp_path / "model"), KEPT[name.split()[0]]
+    model = load_mapped(folder, read_config(folder, False), dtype, False).requires_grad_(False)
+    take_over(model)
+    for block in find_blocks(model).values():
+        quantize_block(block, kind, dtype, torch.device("cpu"), as_bytes=False)
+    held = {key: each for key, each in model.named_modules() if isinstance(each, kind | QuantizedExperts)}
+    packed = [key for key in meant if key.endswith("_proj") or (name != "MXFP4" and key.endswith("proj.weight"))]
+    for key in packed:
+        layer, wanted = held[key.removesuffix(".weight")], meant[key].mT if name == "MXFP4" else meant[key]
+        assert torch.equal(layer.weight, wanted.to(dtype))
+        assert sum(each.nbytes for each in layer.parameters()) == wanted.numel() * (17 / 32 if name == "MXFP4" else 1)
+    assert packed
 
 
 @slow
-def test_quantised_checkpoint_trains_and_exports_unquantised(world, tmp_path):
+@pytest.mark.parametrize(
+    "setting", ["method=qlora strategy=fsdp", in_sweep("method=qlora strategy=zero3"), in_sweep("method=lora")]
+)
+def test_quantised_checkpoint_trains_on_its_own_values_and_exports_unquantised(setting, world, tmp_path):
     mxfp4(tmp_path / "model")
-    train_all(tmp_path, {"run": [*world.arguments, f"model.name={tmp_path / 'model'}", *on("fsdp")]})
+    train_all(tmp_path, {"run": [*world.arguments, f"model.name={tmp_path / 'model'}", *on("fsdp"), *setting.split()]})
     expected = reference.train(
         model := reference.load(Path("plain"), {"target_modules": ["q_proj", "k_proj", "v_proj", "o_proj"]}),
         lambda index: model(**reference.padded(tiny.tokenizer(), reference.step_rows(world.rows, index))).loss,
@@ -241,13 +265,20 @@ def test_quantised_checkpoint_trains_and_exports_unquantised(world, tmp_path):
         ("bitsandbytes NF4", "qlora", "mean gap"),
         in_sweep("bitsandbytes int8", "lora", "mean gap"),
         in_sweep("MXFP4", "qlora", "mean gap"),
+        in_sweep("MXFP4", "qlora model.as_stored=false", "mean gap"),
         ("FP8", "qlora", "It was not compared"),  # its blocks do not divide its matrices
         in_sweep("FP8 by row", "lora", "It was not compared"),
     ],
 )
 def test_an_adapter_on_a_quantised_checkpoint_is_proved_or_says_that_it_is_not(name, method, told, world, tmp_path):
     FORMATS[name](tmp_path / "model")
-    job = [*world.arguments, f"model.name={tmp_path / 'model'}", f"method={method}", "train.steps=2", *on("single")]
+    job = [
+        *world.arguments,
+        f"model.name={tmp_path / 'model'}",
+        *f"method={method}".split(),
+        "train.steps=2",
+        *on("single"),
+    ]
     train_all(tmp_path, {"run": job})
     trained = metrics("run")[-1]["eval_loss"]
     assert told in Path("run/model/README.md").read_text()

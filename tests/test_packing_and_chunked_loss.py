@@ -1,15 +1,18 @@
 """Packing and the chunked loss against stock models, padded and with their own loss."""
 
+from unittest.mock import Mock
+
 import numpy as np
 import pytest
 import torch
+from torch.nn import attention as torch_attention
 from torch.nn import functional
 from transformers import AutoModelForCausalLM
 
 from launcher.check import tiny
 from launcher.data.batch import collate
 from launcher.data.examples import Tokens
-from launcher.kernels import attention, banded, chunked_loss
+from launcher.kernels import attention, attention_choice, banded, chunked_loss
 from launcher.models.config import for_training
 from launcher.plan.estimate.allocations import AllocationCounter
 from launcher.spec.schema import Model, Spec
@@ -169,6 +172,54 @@ def test_flash_kernel_is_called_as_documented_and_a_wrong_one_is_caught(monkeypa
     assert attention.varlen_fault(cpu, torch.bfloat16, 16) is None
     monkeypatch.setattr(name, lambda *args, **options: documented_varlen(*args, **options | {"window_size": (-1, 0)}))
     assert "differs from the plain path" in attention.varlen_fault(cpu, torch.bfloat16, 16)
+
+
+@pytest.fixture
+def flash_versions(monkeypatch):
+    """Stand-ins, registered with torch as the real ones are. A kernel's time is what the test says."""
+    ran, seconds = [], {"FA2": 3.0, "FA3": 2.0, "FA4": 1.0, "cuDNN": 2.5}
+    faults, repeated = {}, attention._repeated
+
+    def kernel(*args, **options):
+        ran.append(name := torch_attention.current_flash_attention_impl() or "FA2")
+        return documented_varlen(*args, **options) * faults.get(name, 1)
+
+    def timed(trial, device):
+        trial()
+        return seconds[ran[-1]]
+
+    versions = [attention_choice.Flash(name, "json", ()) for name in ("FA3", "FA4")]
+    for each in versions:
+        monkeypatch.setitem(torch_attention._registry._FLASH_ATTENTION_IMPLS, each.name, Mock)
+    monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", kernel)
+    monkeypatch.setattr(attention, "_repeated", lambda *args: ran.append("cuDNN") or repeated(*args))
+    monkeypatch.setattr(attention_choice, "VERSIONS", versions)
+    monkeypatch.setattr(attention_choice, "device_seconds", timed)
+    yield seconds, faults
+    torch_attention.restore_flash_attention_impl()
+
+
+def test_the_fastest_attention_that_is_right_is_taken(flash_versions):
+    seconds, faults = flash_versions
+    choose = attention_choice.Candidates(torch.device("cpu"), torch.float32, [8], False, 24).choose
+    faults["FA4"] = 1.2
+    takes_cudnn, (left_out, taken) = choose(lengths_repeat=True)
+    assert "FA4 is left out, because it failed its check: it differs" in left_out
+    assert taken == "Attention runs on FA3, 1.5 times as fast as FA2."
+    assert (takes_cudnn, torch_attention.current_flash_attention_impl()) == (False, "FA3")
+    torch_attention.restore_flash_attention_impl()
+    seconds["FA3"] = 4.0
+    assert (choose(lengths_repeat=True)[0], choose(lengths_repeat=False)[0]) == (True, False)
+    assert torch_attention.current_flash_attention_impl() is None
+
+
+def test_sequences_of_one_length_run_as_a_batch(monkeypatch):
+    monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", None)
+    model, ids = LanguageModel(stock("llama"), None, True, True), torch.randint(3, 200, (3, 11))
+    model.flash_sizes, model.repeated_length = [8], 11
+    batch = collate([Tokens(each.numpy(), np.arange(11) > 0) for each in ids], packed=True)
+    loss = model.next_token_loss(batch, 0)["loss"] / 30
+    torch.testing.assert_close(loss, stock("llama")(input_ids=ids, labels=ids).loss, atol=1e-5, rtol=0)
 
 
 def test_layers_whose_kernel_raises_take_the_plain_path_and_the_others_keep_it(monkeypatch):

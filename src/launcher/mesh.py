@@ -52,6 +52,8 @@ class Mesh:
     """Ranks that share one copy."""
     context: int = 1
     """Ranks that share one sequence. They shard or replicate the weights as any others do."""
+    expert: int = 1
+    """Neighbouring ranks that each compute some of a layer's experts. It divides `shard`."""
 
     @property
     def world_size(self) -> int:

@@ -16,6 +16,10 @@ def plan(stored: dict[str, Any]) -> None:
     """`plan.json`, in place. A key that it lacks came after its release."""
     spec = stored["spec"]
     spec["lora"].setdefault("experts", "stock")
+    if "as_stored" not in spec["model"]:
+        spec["model"]["as_stored"] = False
+        if "Llama4TextDecoderLayer" in stored["model"]["block_classes"]:  # its experts were not quantised
+            spec["lora"]["experts"] = "stock"
     spec["train"].setdefault("exact_embedding_state", False)
     spec["data"].setdefault("stream", False)
     if spec["objective"] != "dpo":  # dpo.beta was taken under any objective, and had no effect

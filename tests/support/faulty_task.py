@@ -65,6 +65,9 @@ class Faulty(Task):
             raise ValueError(f"the task broke, with {os.environ.get('HF_TOKEN')} in its message")
         if self.fault == "device-memory":
             raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 20.00 GiB.")
+        if self.fault == "memory-once" and not Path("ran-out").exists():
+            Path("ran-out").touch()
+            raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 20.00 GiB.")
         if self.fault == "killed":
             os.kill(os.getpid(), signal.SIGKILL)
         if self.fault == "crash":

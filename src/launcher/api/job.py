@@ -13,7 +13,7 @@ from launcher.api.evaluating import evaluate_as_it_is, sets_length
 from launcher.api.overrides import Name, Overrides, as_overrides
 from launcher.api.planning import plan_only, plan_to_train_here, resolved, write_run
 from launcher.api.run import Run
-from launcher.api.training import train_anew
+from launcher.api.training import plan_and_train, train_anew
 from launcher.data.schema import DataFacts
 from launcher.errors import Refusal, RunFailed
 from launcher.files import local_path
@@ -130,8 +130,7 @@ class Job:
         """On this machine, in processes of its own, until it ends or is stopped. A failure raises `RunFailed`."""
         if self.stages:
             return Run(stages.train_all(self.stages, self.name, self.display).path.parent, display=self.display)
-        self.display.plan(plan := plan_to_train_here(self.spec, self.display))
-        return Run(train_anew(plan, self.name, self.display).path, display=self.display)
+        return Run(plan_and_train(self.spec, self.name, self.display).path, display=self.display)
 
     def evaluate(self) -> dict[str, float]:
         """The model as it is, on the examples that a run would hold out."""

@@ -94,10 +94,14 @@ def plan_ahead(spec: Spec, inventory: Inventory, display: Display) -> Plan:
     return plan
 
 
-def plan_to_train_here(spec: Spec, display: Display) -> Plan:
+def inventory_for_new_run(spec: Spec) -> Inventory:
     if spec.output_dir:
         check_unused(Path(spec.output_dir))
-    plan = prepared_plan(spec, inventory_here(spec), display)
+    return inventory_here(spec)
+
+
+def plan_to_train_here(spec: Spec, display: Display, inventory: Inventory | None = None) -> Plan:
+    plan = prepared_plan(spec, inventory or inventory_for_new_run(spec), display)
     check_disk(plan, Path(spec.output_dir or spec.hardware.runs_dir))
     return plan
 

@@ -2,6 +2,7 @@
 
 import shlex
 import sys
+from contextlib import ExitStack
 
 from launcher.api.display import Display
 from launcher.api.planning import inventory_here, plan_to_go_on, write_run
@@ -17,6 +18,7 @@ from launcher.run.create import write_plan
 from launcher.run.folder import RunFolder
 from launcher.run.results import point_result_at
 from launcher.run.resume import check_overrides, refuse_to_overwrite, resumed_spec
+from launcher.run.starting import standing_by
 from launcher.run.summary import job_state
 from launcher.schedulers import enclosing_job, scheduler_of
 from launcher.spec.compose import compose
@@ -69,12 +71,14 @@ def resume(folder: RunFolder, overrides: list[Override], allow_changes: bool, no
     in_a_job = enclosing_job() is not None
     submits = spec.hardware.is_cluster if new_hardware else bool(status.job or old.spec.hardware.is_cluster)
     submits = submits and not in_a_job and not no_start
-    with folder.claim("launcher"):
+    with folder.claim("launcher"), ExitStack() as stack:
         with folder.claim("workers"):
             pass
         if old.working_dir not in sys.path:  # where a task given as module:Class was found
             sys.path.insert(0, old.working_dir)
-        plan, more = plan_to_go_on(folder, old, spec, _inventory(old, spec, submits, no_start), allow_changes, display)
+        inventory = _inventory(old, spec, submits, no_start)
+        standby = None if submits or no_start else stack.enter_context(standing_by(spec, inventory))
+        plan, more = plan_to_go_on(folder, old, spec, inventory, allow_changes, display)
         display.plan(plan)
         display.say("")
         has_job_script = submits or (folder.path / scheduler_of(spec.hardware).script_name).exists()
@@ -90,7 +94,7 @@ def resume(folder: RunFolder, overrides: list[Override], allow_changes: bool, no
                 + (" HEAD_ADDRESS, on each node" if plan.nodes > 1 else "")
             )
         elif not submits:
-            train_in(folder, display)
+            train_in(folder, display, standby)
     if submits:
         send(folder, predecessor(status.after), display)
     elif not no_start:

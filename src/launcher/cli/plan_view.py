@@ -107,6 +107,7 @@ def show_alternatives(outcomes: list[tuple[str, Plan | Refusal]]) -> None:
             *(["?" if plan.cost is None else f"{plan.cost:,.2f}"] if priced else []),
         ]
         strategy = plan.strategy + (f", context {plan.context_size}" if plan.context_size > 1 else "")
+        strategy += f", expert {plan.expert_size}" if plan.expert_size > 1 else ""
         strategy += f", offload {plan.offload}" if plan.offload != "none" else ""
         drawn.add_row(name, "yes" if fits else "no", strategy, plan.precision, *sizes, *pace)
     show(drawn)

@@ -22,6 +22,9 @@ foreach_mul_ = torch._foreach_mul_
 foreach_norm = torch._foreach_norm
 foreach_zero_ = torch._foreach_zero_
 
+# The product of two FP8 matrices. `functional.scaled_mm` is public, and has no kernel for a CPU.
+scaled_mm = torch._scaled_mm
+
 # Its shape rule for fake tensors takes only bf16, so the planner has its own. It can go when the rule takes fp32.
 GROUPED_MM = torch.ops.aten._grouped_mm.default
 

@@ -41,10 +41,14 @@ def experts_implementation(experts: Any) -> str:
     return str(experts.config._experts_implementation)
 
 
-# A function in `ExpertsInterface` must call these two, as transformers' own do. They can go when they are public.
+# A function in `ExpertsInterface` must call these, as transformers' own do. They can go when they are public.
 def apply_gate(experts: Any, gate_and_up: Tensor) -> Tensor:
     gated: Tensor = experts._apply_gate(gate_and_up)
     return gated
+
+
+def set_gate(experts: Any, gate: Callable[[Tensor], Tensor]) -> None:
+    experts._apply_gate = gate
 
 
 def apply_post_expert_norm(experts: Any, outputs: Tensor, owners: Tensor) -> Tensor:

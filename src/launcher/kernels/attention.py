@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AttentionInterface
 
 from launcher.compat.torch import FakeTensor
@@ -34,12 +35,15 @@ class Segments:
         context: ContextGroup | None = None,
         fused: Any = None,
         shared: Sequence[int] = (),
+        repeated_length: int | None = None,
     ) -> None:
         self.lengths, self.flash_sizes, self.context = list(lengths), flash_sizes, context
         self.fused, self.block_masks = fused, dict[int | None, Any]()
         self.device, self.shared = device, [*shared, *[0] * (len(lengths) - len(shared))]
         self.key_lengths = [own + before for own, before in zip(self.lengths, self.shared, strict=True)]
         self.bounds = self._bounds(self.lengths) if flash_sizes else None
+        self.is_repeated = set(self.lengths) == {repeated_length} and not any(self.shared)
+        """Whether all have the one length that cuDNN has built its kernel for."""
 
     def _on_device(self, values: Tensor) -> Tensor:
         return (values.pin_memory() if self.device.type == "cuda" else values).to(self.device, non_blocking=True)
@@ -103,6 +107,16 @@ def _varlen(query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale
     return outputs[None]
 
 
+def _repeated(query: Tensor, key: Tensor, value: Tensor, length: int, scale: float) -> Tensor:
+    """Sequences of one length, as a batch."""
+    query, key, value = (states[0].unflatten(1, (-1, length)).transpose(0, 1) for states in (query, key, value))
+    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION if query.is_cuda else SDPBackend.FLASH_ATTENTION):
+        outputs = functional.scaled_dot_product_attention(
+            query, key, value, is_causal=True, scale=scale, enable_gqa=True
+        )
+    return outputs.transpose(1, 2).flatten(0, 1)[None]
+
+
 class TracedKernel(torch.autograd.Function):
     """For the planner: what one kernel over a whole pack keeps, allocates and computes."""
 
@@ -134,6 +148,8 @@ def _whole_pack(
     if has_flash and not (band.cap or band.dropout) and sinks is None:
         if isinstance(query, FakeTensor) and query.is_cpu:
             return TracedKernel.apply(query, key, value, segments.lengths, band.window)
+        if segments.is_repeated and not band.window:
+            return _repeated(query, key, value, segments.lengths[0], band.scale)
         return _varlen(query, key, value, segments, band.scale, band.window)
     if segments.fused and not any(segments.shared) and segments.fused.serves(band, query, value, sinks):
         outputs: Tensor = segments.fused(segments, band, query, key, value, sinks=sinks)
@@ -168,17 +184,19 @@ def packed_attention(
 AttentionInterface.register(PACKED, packed_attention)
 
 
-def _varlen_error(device: torch.device, dtype: torch.dtype, head_size: int, shares: bool) -> float:
+def _varlen_error(device: torch.device, dtype: torch.dtype, head_size: int, shares: bool, repeated: bool) -> float:
     """The flash kernel's largest relative error against the plain path in fp32, gradients included."""
     generator = torch.Generator().manual_seed(0)
-    lengths = [37, 11 if shares else 1, 90]
+    lengths = [72, 72] if repeated else [37, 11 if shares else 1, 90]
     states = [
         torch.randn(1, heads, sum(lengths), head_size, generator=generator).to(device, dtype) for heads in (4, 2, 2)
     ]
 
     def attend(varlen: bool, window: int | None) -> list[Tensor]:
         inputs = [each.detach().to(dtype if varlen else torch.float32).requires_grad_() for each in states]
-        segments = Segments(lengths, [head_size] if varlen else [], device, shared=[0, 20, 0] if shares else ())
+        segments = Segments(
+            lengths, [head_size] if varlen else [], device, shared=[0, 20, 0] if shares else (), repeated_length=72
+        )
         outputs, _ = packed_attention(None, *inputs, None, segments=segments, sliding_window=window)
         return [each.float() for each in (outputs, *torch.autograd.grad(outputs.float().square().sum(), inputs))]
 
@@ -186,10 +204,12 @@ def _varlen_error(device: torch.device, dtype: torch.dtype, head_size: int, shar
     return max(float(((fast - plain).norm() / plain.norm()).detach().nan_to_num(1)) for fast, plain in pairs)
 
 
-def varlen_fault(device: torch.device, dtype: torch.dtype, head_size: int, shares: bool = False) -> str | None:
+def varlen_fault(
+    device: torch.device, dtype: torch.dtype, head_size: int, shares: bool = False, repeated: bool = False
+) -> str | None:
     """Why the flash kernel must not be used here for heads of this size. `shares` is for rollouts of one prompt."""
     try:
-        error_share = _varlen_error(device, dtype, head_size, shares)
+        error_share = _varlen_error(device, dtype, head_size, shares, repeated)
     except Exception as error:  # whatever is wrong with it, the plain path still works
         return first_line(error)[:200]
     return f"it differs from the plain path by {error_share:.0%}" if error_share > 0.03 else None

@@ -13,6 +13,7 @@ from torch import nn
 
 from launcher.compat.peft import activate, use_lean_forward
 from launcher.errors import Refusal, first_line
+from launcher.models import llama4
 from launcher.models.classifiers import SCORE
 from launcher.models.experts import fused_experts, is_taken_over, weight_names
 from launcher.models.forward import replace_forward
@@ -100,6 +101,11 @@ def _expert_weights(model: nn.Module, lora: Lora) -> list[str]:
     names = [f"{name}.{weight}" for name, experts in fused_experts(model).items() for weight in weight_names(experts)]
     if not names:
         raise Refusal("lora.experts is set, and the model has no fused experts.", "lora.targets covers linear layers.")
+    if any(llama4.mixtures(model)):
+        raise Refusal(
+            "peft takes Llama 4's experts for their transposes, so their adapters would not load.",
+            "Unset lora.experts.",
+        )
     if lora.dora or lora.dropout:
         raise Refusal("peft cannot load adapters on experts with DoRA or dropout.", "Unset lora.dora and lora.dropout.")
     return sorted({".".join(name.split(".")[-2:]) for name in names})

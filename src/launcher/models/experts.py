@@ -5,6 +5,7 @@ to run them. Its own would keep every dequantised weight for the backward pass, 
 each. This one looks frozen weights up again, and applies adapters at their low rank.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from launcher.compat.transformers import (
     experts_implementation,
     set_experts_implementation,
 )
+from launcher.models import llama4
 from launcher.models.blocks import TILES
 
 _NAME = "launch"
@@ -42,11 +44,19 @@ def take_over(model: nn.Module) -> list[Any]:
     found = list(fused_experts(model).values())
     for experts in found:
         set_experts_implementation(experts, _NAME)
+    llama4.route_through(model, _forward)
     return found
 
 
 def is_taken_over(experts: Any) -> bool:
     return experts_implementation(experts) == _NAME
+
+
+def can_be_spread(experts: Any) -> bool:
+    """Whether each of its weights has a part for each expert, as expert parallelism needs."""
+    names = [name for each in weight_names(experts) for name in (each, f"{each}_bias")]
+    is_plain = all(name in names for name, _ in experts.named_parameters())
+    return is_plain and not getattr(experts, "has_post_expert_norm", False)
 
 
 def borrowed_parameters(experts: Any) -> list[nn.Parameter]:
@@ -68,29 +78,60 @@ def _grouped(rows: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
     return outputs
 
 
+def _held(experts: Any, name: str) -> Any:
+    """Under expert parallelism, only those of this rank."""
+    held = getattr(experts, name)
+    return held.to_local() if hasattr(held, "to_local") else held
+
+
 def _weights(experts: Any, name: str) -> Tensor:
     """As experts by inputs by outputs."""
-    held = getattr(experts, name)
-    weights: Tensor = held if isinstance(held, Tensor) else held.weight
-    return weights if experts.is_transposed and isinstance(held, Tensor) else weights.mT
+    held: Tensor = _held(experts, name)
+    return held if experts.is_transposed else held.mT
+
+
+def _bounds(rows: Tensor, ends: Tensor) -> list[int]:
+    """Where each expert's rows begin, and the last one's end. The device is waited for once in a layer."""
+    if isinstance(rows, FakeTensor):
+        return [len(rows) * index // len(ends) for index in range(len(ends) + 1)]
+    bounds: list[int] = vars(ends).get("bounds") or vars(ends).setdefault("bounds", [0, *ends.tolist()])
+    return bounds
+
+
+def _frozen_product(rows: Tensor, experts: Any, name: str, ends: Tensor, backward: bool) -> Tensor:
+    """Quantised experts are decoded a group at a time, and only if the group has a token."""
+    if isinstance(held := getattr(experts, name), Tensor):
+        return _grouped(rows, _weights(experts, name).mT if backward else _weights(experts, name), ends)
+
+    def product(group: range, own_rows: Tensor, own_ends: Tensor) -> Tensor:
+        weights = held.decoded(group)
+        return _grouped(own_rows, weights if backward else weights.mT, own_ends)
+
+    if len(groups := held.groups()) == 1:
+        return product(groups[0], rows, ends)
+    bounds, outputs = _bounds(rows, ends), rows.new_empty(len(rows), held.shape[2 if backward else 1])
+    for group in groups:
+        if (start := bounds[group.start]) < (stop := bounds[group.stop]):
+            outputs[start:stop] = product(group, rows[start:stop], ends[group.start : group.stop] - start)
+    return outputs
 
 
 class _FrozenProduct(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, experts: Any, name: str, ends: Tensor) -> Tensor:
         ctx.experts, ctx.name, ctx.ends = experts, name, ends
-        return _grouped(rows, _weights(experts, name), ends)
+        return _frozen_product(rows, experts, name, ends, backward=False)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None, None]:
-        return _grouped(grads[0], _weights(ctx.experts, ctx.name).mT, ctx.ends), None, None, None
+        return _frozen_product(grads[0], ctx.experts, ctx.name, ctx.ends, backward=True), None, None, None
 
 
-def _update(layer: Any, adapter: str, rows: Tensor, ends: Tensor) -> Tensor:
-    """peft keeps A as (experts · r) by inputs, and B as outputs by (r · experts)."""
-    rank, count = layer.r[adapter], len(ends)
-    down = layer.lora_A[adapter].weight.to(rows.dtype).view(count, rank, -1)
-    up = layer.lora_B[adapter].weight.to(rows.dtype).view(-1, rank, count).permute(2, 1, 0).contiguous()
+def _update(layer: Any, adapter: str, rows: Tensor, ends: Tensor, own: slice) -> Tensor:
+    """peft keeps A as (experts · r) by inputs, and B as outputs by (r · experts). Every rank has them all."""
+    rank, first, second = layer.r[adapter], layer.lora_A[adapter].weight, layer.lora_B[adapter].weight
+    down = first.to(rows.dtype).view(len(first) // rank, rank, -1)[own]
+    up = second.to(rows.dtype).view(len(second), rank, -1).permute(2, 1, 0)[own].contiguous()
     if spare := -rank % (_ALIGNMENT // rows.element_size()):
         down, up = (functional.pad(each, (0, 0, 0, spare)) for each in (down, up))
     return _grouped(_grouped(rows, down.mT, ends) * layer.scaling[adapter], up, ends)
@@ -102,10 +143,21 @@ def _project(experts: Any, name: str, rows: Tensor, owners: Tensor, ends: Tensor
         _grouped(rows, _weights(experts, name), ends) if is_trained else _FrozenProduct.apply(rows, experts, name, ends)
     )
     if experts.has_bias:
-        outputs = outputs + getattr(experts, f"{name}_bias").index_select(0, owners).to(outputs.dtype)
+        outputs = outputs + _held(experts, f"{name}_bias").index_select(0, owners).to(outputs.dtype)
     if layer := vars(experts).get("adapters", {}).get(name):
+        own = group.own(experts.num_experts) if (group := vars(experts).get("expert_group")) else slice(None)
         for adapter in set(layer.active_adapters) & set(layer.lora_A):
-            outputs = outputs + _update(layer, adapter, rows, ends)
+            outputs = outputs + _update(layer, adapter, rows, ends, own)
+    return outputs
+
+
+def _compute(experts: Any, rows: Tensor, owners: Tensor, ends: Tensor) -> Tensor:
+    first, second = weight_names(experts)
+    inner = _project(experts, first, rows, owners, ends)
+    inner = apply_gate(experts, inner) if experts.has_gate else experts.act_fn(inner)
+    outputs = _project(experts, second, inner.to(rows.dtype), owners, ends)
+    if getattr(experts, "has_post_expert_norm", False):
+        outputs = apply_post_expert_norm(experts, outputs, owners)
     return outputs
 
 
@@ -113,20 +165,21 @@ def _project(experts: Any, name: str, rows: Tensor, owners: Tensor, ends: Tensor
 def _forward(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
     device, (tokens, choices) = hidden_states.device, top_k_index.shape
     dtype = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else hidden_states.dtype
+    vars(experts)["routed_width"] = choices * hidden_states.shape[-1]  # for the planner
     if (chosen := vars(experts).get("chosen")) is not None:
         chosen.append(top_k_index)  # once for each tile
     owners, order = top_k_index.flatten().sort(stable=True)
     ends = torch.searchsorted(owners, torch.arange(experts.num_experts, device=device), right=True, out_int32=True)
     # Repeated and then permuted, so that the backward pass adds nothing up in an order that varies.
     rows = hidden_states.to(dtype).repeat_interleave(choices, dim=0).index_select(0, order)
-    first, second = weight_names(experts)
-    inner = _project(experts, first, rows, owners, ends)
-    inner = apply_gate(experts, inner) if experts.has_gate else experts.act_fn(inner)
-    outputs = _project(experts, second, inner.to(dtype), owners, ends)
-    if getattr(experts, "has_post_expert_norm", False):
-        outputs = apply_post_expert_norm(experts, outputs, owners)
+    if group := vars(experts).get("expert_group"):
+        outputs = group.run(rows, ends, partial(_compute, experts))
+    else:
+        outputs = _compute(experts, rows, owners, ends)
     by_token = outputs.index_select(0, order.argsort()).view(tokens, choices, -1)
-    return (top_k_weights[:, None].to(by_token.dtype) @ by_token)[:, 0].to(hidden_states.dtype)
+    weighted = (top_k_weights[:, None].to(by_token.dtype) @ by_token)[:, 0]
+    # Spread experts are a unit of FSDP, which would lose its hook on a view that the model adds to in place.
+    return weighted.to(hidden_states.dtype, copy=bool(group))
 
 
 ExpertsInterface.register(_NAME, _forward)

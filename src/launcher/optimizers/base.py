@@ -64,7 +64,9 @@ class Optimizer(ABC):
             return PORTABLE
         if mesh.preset.shards == "nothing":
             return f"{self.opaque_format} under single or ddp"
-        return f"{self.opaque_format} under {mesh.preset.name} on {mesh.world_size} devices"
+        # In between, a rank has other experts than plain FSDP gives it.
+        split = f", with parallel.expert={mesh.expert}" if 1 < mesh.expert < mesh.shard else ""
+        return f"{self.opaque_format} under {mesh.preset.name} on {mesh.world_size} devices{split}"
 
     def shares_state_with(self, other: "Optimizer") -> bool:
         return type(self) is type(other) or (bool(self.opaque_format) and self.opaque_format == other.opaque_format)

@@ -1,5 +1,6 @@
 """The environment variables that a plan's workers need."""
 
+import os
 import re
 
 from launcher.errors import Refusal
@@ -14,11 +15,24 @@ LAUNCHER_VARIABLES = re.compile(
     r"(LOCAL_|GROUP_|NODE_|ROLE_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)|(ACCELERATE|FSDP|PET|TORCHELASTIC)_\w+|LAUNCH_SUPERVISOR"
     r"|PMI_(RANK|SIZE)|(OMPI|MV2)_COMM_WORLD_\w+|MPI_LOCAL(RANKID|NRANKS)"  # from srun or mpirun; accelerate reads them
 )
+_ASSUMED_CORES_PER_RANK = 4
 ALLOCATOR_SETTINGS = {
     "cuda": {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"},
     # glibc would hand each large tensor back to the kernel, and fault its pages in again for the next.
     "cpu": {"MALLOC_MMAP_THRESHOLD_": str(GIB), "MALLOC_TRIM_THRESHOLD_": str(GIB)},
 }
+
+
+def worker_threads(spec: Spec, inventory: Inventory) -> int:
+    """The user's `OMP_NUM_THREADS`, or an equal share of a node's cores."""
+    exported = os.environ.get("OMP_NUM_THREADS") if inventory.at_hand else None
+    if asked := str(spec.hardware.env.get("OMP_NUM_THREADS", exported or "")):
+        outermost = asked.partition(",")[0].strip()
+        if not (outermost.isascii() and outermost.isdigit() and int(outermost)):
+            raise Refusal(f"OMP_NUM_THREADS is {asked!r}, which is no number of threads.", "Unset it, or give one.")
+        return int(outermost)
+    first = inventory.nodes[0]
+    return max(1, first.cores // first.ranks) if first.cores else _ASSUMED_CORES_PER_RANK
 
 
 def worker_environment(spec: Spec, inventory: Inventory) -> dict[str, str]:

@@ -21,7 +21,7 @@ from launcher.spec.schema import Spec
 T = TypeVar("T", int, float)
 
 # Tokens in a pass: beyond the first a device gains little, and below the second it idles more than checkpointing costs.
-_AMPLE = {"cuda": 8192, "cpu": 512}
+_AMPLE = {"cuda": 8192, "cpu": 384}
 _BUSY = {"cuda": 1024, "cpu": 128}
 _SIZES_TRIED = 32
 LONG = _AMPLE["cuda"]
@@ -164,7 +164,7 @@ class Fitter:
         return tokens * self.context >= math.ceil(batch / layout.mesh.data_groups) * self.workload.longest
 
     def _parts(self, tokens: int, savings: Savings) -> Parts:
-        return self.memory.device(self._trace(tokens), savings, self._is_one_pass(tokens))
+        return self.memory.device(self._trace(tokens), savings, self._is_one_pass(tokens), tokens)
 
     def _shares(self, tokens: list[int]) -> list[float]:
         rates = least_in_group(speeds(self.spec, self.inventory), self.context)

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from launcher.hardware.helpers import own_helpers_paused
 from launcher.hardware.inventory import Inventory
 from launcher.plan.estimate.rates import CORE_FLOPS
 from launcher.plan.estimate.time import RANGE, Step
@@ -22,10 +23,11 @@ def _core_flops(cores: int) -> float:
     """Of each core while all are busy, since two may be threads of one. It takes a few tenths of a second."""
     threads, rows, weights, times = torch.get_num_threads(), torch.ones(512, 768), torch.ones(1536, 768), []
     torch.set_num_threads(cores)
-    for _ in range(15):
-        started = time.perf_counter()
-        rows @ weights.T
-        times.append(time.perf_counter() - started)
+    with own_helpers_paused():
+        for _ in range(15):
+            started = time.perf_counter()
+            rows @ weights.T
+            times.append(time.perf_counter() - started)
     torch.set_num_threads(threads)
     return 2 * len(rows) * weights.numel() / statistics.median(times) / cores
 

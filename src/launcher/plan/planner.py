@@ -6,19 +6,17 @@ from typing import Any
 
 from launcher.errors import Refusal
 from launcher.hardware.inventory import Inventory
-from launcher.plan import search
-from launcher.plan.environment import worker_environment
+from launcher.plan import fp8, search
+from launcher.plan.environment import worker_environment, worker_threads
 from launcher.plan.fit import Fit
 from launcher.plan.forecast import forecast
 from launcher.plan.layout import check_early, choose_precision
 from launcher.plan.readiness import shared_memory_warnings
-from launcher.plan.reasons import explain, variations, warnings_for
+from launcher.plan.reasons import assumed, explain, variations, warnings_for
 from launcher.plan.refusal import refusal, shortfall
 from launcher.plan.schema import Plan, RankPlan
 from launcher.plan.workload import Facts, Workload
 from launcher.spec.schema import Spec
-
-_ASSUMED_CORES_PER_RANK = 4
 
 
 def make_plan(spec: Spec, inventory: Inventory, facts: Facts) -> Plan:
@@ -28,12 +26,13 @@ def make_plan(spec: Spec, inventory: Inventory, facts: Facts) -> Plan:
     made: dict[tuple[Any, ...], Workload] = {}
 
     def workloads(spec: Spec) -> Workload:
-        key = (spec.method, spec.memory.chunked_loss, spec.data.max_image_tokens)
+        key = (spec.method, spec.memory.chunked_loss, spec.data.max_image_tokens, spec.speed.fp8, spec.model.as_stored)
         if key not in made:
             made[key] = facts.workload(spec, precision)
         return made[key]
 
     workload = workloads(spec)
+    fp8.check(spec, inventory, precision, workload)
     fit = search.best_fit(spec, inventory, workload)
     warnings = [*inventory.warnings, *shared_memory_warnings(spec, inventory)]
     warnings += workload.gpu_warnings if inventory.device_type == "cuda" else []
@@ -46,7 +45,10 @@ def make_plan(spec: Spec, inventory: Inventory, facts: Facts) -> Plan:
         warnings.append(f"Predicted not to fit: {shortfall(spec, inventory, fit)[0]}")
     _check_partition(spec, fit)
 
-    layout, first = fit.layout, inventory.nodes[0]
+    of_fp8 = {"fp8": "as asked"} if spec.speed.fp8 else {}
+    if inventory.cards and not (of_fp8 or fp8.obstacle(spec, inventory, precision, workload)):
+        of_fp8 = fp8.gain(spec, inventory, fit, workloads(spec.replace({"speed.fp8": True})))
+    layout = fit.layout
     return Plan(
         run_id=uuid.uuid4().hex[:12],
         working_dir=str(Path.cwd()),
@@ -57,7 +59,9 @@ def make_plan(spec: Spec, inventory: Inventory, facts: Facts) -> Plan:
         strategy=layout.preset.name,
         shard_size=layout.mesh.shard,
         context_size=layout.mesh.context,
+        expert_size=layout.mesh.expert,
         precision=precision,
+        kept_format=workload.kept_format,
         offload=layout.offload,
         packing=workload.packing,
         chunked_loss=workload.chunked_loss,
@@ -67,7 +71,7 @@ def make_plan(spec: Spec, inventory: Inventory, facts: Facts) -> Plan:
         checkpointed_blocks=fit.savings.checkpointed,
         offloaded_blocks=fit.savings.offloaded,
         tiled_mlp=fit.savings.tiled,
-        threads=max(1, first.cores // first.ranks) if first.cores else _ASSUMED_CORES_PER_RANK,
+        threads=worker_threads(spec, inventory),
         ranks=_ranks(spec, inventory, fit),
         host_parts=fit.host_parts,
         host_peak_bytes=sum(fit.host_parts.values()),
@@ -77,8 +81,8 @@ def make_plan(spec: Spec, inventory: Inventory, facts: Facts) -> Plan:
         **forecast(spec, inventory, search.step_of(spec, inventory, fit), facts.rows),
         model=workload.facts,
         data=workload.data,
-        reasons={"precision": precision_reason, **explain(spec, fit), **workload.reasons},
-        assumptions=(*inventory.assumptions, *facts.assumptions, *workload.assumptions),
+        reasons={"precision": precision_reason, **explain(spec, fit), **of_fp8, **workload.reasons},
+        assumptions=(*inventory.assumptions, *facts.assumptions, *workload.assumptions, *assumed(inventory, fit)),
         warnings=(*warnings, *workload.warnings, *warnings_for(spec, inventory, fit)),
         variations=(*variations(spec, fit), *workload.variations),
         environment=worker_environment(spec, inventory),

@@ -5,6 +5,9 @@ from collections.abc import Iterator
 
 from launcher.hardware.cards import relative_speeds
 from launcher.hardware.inventory import Inventory
+from launcher.kernels.attention_choice import lacks_faster_version
+from launcher.plan.environment import worker_threads
+from launcher.plan.estimate.memory import IMBALANCE
 from launcher.plan.fit import Fit
 from launcher.spec.schema import Spec
 
@@ -42,6 +45,7 @@ def explain(spec: Spec, fit: Fit) -> dict[str, str]:
             spec.parallel.context,
             "the cheapest way to fit and keep every device busy",
         ),
+        "expert": (layout.mesh.expert > 1, spec.parallel.expert, "the tokens are less to send than the experts"),
         "fused": (fit.traced.fused, spec.speed.fused, "each is checked against the plain path at start-up"),
         "tiled_mlp": (savings.tiled, memory.tiled_mlp, "part of the cheapest way to fit"),
         "activation_offload": (savings.offloaded, memory.activation_offload, "the fewest that make it fit"),
@@ -56,7 +60,17 @@ def explain(spec: Spec, fit: Fit) -> dict[str, str]:
     }
 
 
+def assumed(inventory: Inventory, fit: Fit) -> Iterator[str]:
+    if fit.traced.flash and lacks_faster_version(inventory.cards[0].capability[0]):
+        yield "Attention runs on FlashAttention 2. This card has a faster kernel: pip install --pre flash-attn-4"
+    if fit.layout.mesh.expert > 1:
+        yield f"The busiest device's experts get {IMBALANCE:g} times the average of the tokens."
+
+
 def warnings_for(spec: Spec, inventory: Inventory, fit: Fit) -> Iterator[str]:
+    node, threads = inventory.nodes[0], worker_threads(spec, inventory)
+    if not inventory.cards and node.cores and threads < node.cores // node.ranks:
+        yield f"OMP_NUM_THREADS={threads} leaves {node.cores - threads * node.ranks} of the {node.cores} cores idle."
     batch, world, mesh = spec.train.global_batch_size, inventory.world_size, fit.layout.mesh
     if batch and batch < mesh.data_groups:
         yield (
@@ -93,6 +107,8 @@ def variations(spec: Spec, fit: Fit) -> Iterator[str]:
         yield "the rollouts, as rounding may tip a draw"
     if layout.precision != "fp32":
         yield f"{layout.precision} arithmetic"
+    if spec.speed.fp8:
+        yield "FP8's rounding"
     if spec.method != "full" and spec.lora.dropout:
         yield "lora.dropout"
     if spec.method == "lora_int8":

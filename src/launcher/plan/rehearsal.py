@@ -32,6 +32,7 @@ def stage(plan: Plan, folder: Path, changes: dict[str, Any], notes: list[str]) -
         "memory.tiled_mlp": plan.tiled_mlp,
         "speed.fused": spec.speed.fused and "auto",  # the CPU's kernels would say nothing of a card's
         "parallel.context": min(plan.context_size, 2),
+        "parallel.expert": min(plan.expert_size, 2),
         "checkpoint": {"every": "2steps"},
         **{
             "train.steps": _STEPS,

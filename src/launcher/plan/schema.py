@@ -92,7 +92,11 @@ class Plan(Frozen):
     """How many ranks share one copy of the weights."""
     context_size: int = 1
     """How many ranks share one sequence."""
+    expert_size: int = 1
+    """How many ranks share a layer's experts."""
     precision: Precision
+    kept_format: str | None = None
+    """The checkpoint's own quantised format, where QLoRA holds its weights in that."""
     offload: Offload
     packing: bool
     chunked_loss: bool
@@ -150,7 +154,8 @@ class Plan(Frozen):
 
     @property
     def mesh(self) -> Mesh:
-        return Mesh(PRESETS[self.strategy], self.world_size // self.shard_size, self.shard_size, self.context_size)
+        copies = self.world_size // self.shard_size
+        return Mesh(PRESETS[self.strategy], copies, self.shard_size, self.context_size, self.expert_size)
 
     @property
     def zero_stage(self) -> int:

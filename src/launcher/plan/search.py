@@ -8,6 +8,7 @@ from launcher.errors import Refusal
 from launcher.hardware.inventory import Inventory
 from launcher.plan.context import context_sizes
 from launcher.plan.estimate.time import Step
+from launcher.plan.experts import with_expert_sizes
 from launcher.plan.fit import LONG, Fit, Fitter, tilings
 from launcher.plan.layout import Layout, candidate_layouts
 from launcher.plan.workload import Workload
@@ -25,6 +26,7 @@ class _Search:
             self.layouts = [each for each in self.layouts if not each.mesh.calls_towers_in_lockstep(trains)]
             if not self.layouts:
                 raise Refusal(f"strategy={spec.strategy} cannot shard this model: {fault}.", "Use strategy=ddp.")
+        self.layouts = with_expert_sizes(self.layouts, spec, inventory, workload)
         self.contexts = context_sizes(spec, workload, inventory.world_size)
         self.tilings = tilings(spec, workload)
 
@@ -53,9 +55,10 @@ class _Search:
         return best
 
     def plain_fits(self, layouts: list[Layout]) -> Iterator[Fit]:
-        for fit in filter(lambda fit: fit.fits, map(self.plain, layouts)):
-            yield fit
-            if not fit.savings.checkpointed:  # the later ones would only add traffic
+        for _, alike in groupby(layouts, lambda layout: layout.preset):  # they differ in how experts are shared
+            fits = [fit for fit in map(self.plain, alike) if fit.fits]
+            yield from fits
+            if any(not fit.savings.checkpointed for fit in fits):  # the later ones would only add traffic
                 return
 
     def mixes(self, layout: Layout) -> Iterator[Fit]:

@@ -2,16 +2,17 @@
 
 import math
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from launcher.models.blocks import find_blocks
-from launcher.models.quantize import FORMATS, QuantizedLinear
+from launcher.models.experts import fused_experts
+from launcher.models.quantize import QuantizedLinear
 from launcher.models.towers import tower_modules
-from launcher.models.work import stand_in
+from launcher.models.work import Work, count
 
 
 class RepeatedBlock(nn.Module):
@@ -73,21 +74,25 @@ def make_fake(model: nn.Module, device: torch.device | str = "cpu") -> None:
             setattr(module, name, made[old])
 
 
-def traced_format(method: str) -> type[QuantizedLinear] | None:
-    """The method's quantised layer, with its kernels replaced by allocations of the same size."""
-    if method not in FORMATS:
+def traced_format(kind: type[QuantizedLinear] | None) -> type[QuantizedLinear] | None:
+    """The quantised layer, with its kernels replaced by allocations of the same size."""
+    if kind is None:
         return None
-    real = FORMATS[method]
+    real = kind
 
     class Traced(QuantizedLinear):
         bits, scale_bytes_per_weight = real.bits, real.scale_bytes_per_weight
+        decoding_kernels, only_experts = real.decoding_kernels, real.only_experts
 
-        def quantize(self, weight: Tensor) -> Tensor:
+        def quantize(self, weight: Tensor, scales: Tensor | None) -> Tensor:
             return weight.new_empty(self.packed_bytes, dtype=torch.uint8)
 
-        @property
-        def weight(self) -> Tensor:
-            return stand_in([self.packed], (self.out_features, self.in_features), self.compute_dtype)
+        def rows(self, start: int, stop: int) -> Tensor:
+            decoded = self.packed.new_empty(stop - start, self.in_features, dtype=self.compute_dtype)
+            more = 2 * (self.decoding_kernels - 1)  # each further kernel reads and writes about as much
+            moved = decoded.numel() * self.bits / 8 + (1 + more) * decoded.nbytes
+            count(Work(weights=moved, kernels=self.decoding_kernels))
+            return decoded
 
     return Traced
 
@@ -109,6 +114,17 @@ class Unit:
     """Trained elements in tensors too small for 8-bit optimizer state."""
     trained_embeddings: int
     """Those in embeddings that are larger."""
+    trained_experts: int = 0
+    frozen_expert_bytes: int = 0
+    """The parts of `trained` and `frozen_bytes` that are fused experts' own weights."""
+
+    def beside_peers(self, ranks: int) -> "Unit":
+        """What one of so many ranks that share the experts ever has whole."""
+        elsewhere = 1 - 1 / ranks
+        trained = self.trained - round(self.trained_experts * elsewhere)
+        return replace(
+            self, trained=trained, frozen_bytes=self.frozen_bytes - round(self.frozen_expert_bytes * elsewhere)
+        )
 
 
 def measure_unit(modules: list[nn.Module]) -> Unit:
@@ -119,7 +135,10 @@ def measure_unit(modules: list[nn.Module]) -> Unit:
     layers = [module for module in modules if isinstance(module, QuantizedLinear)]
     quantized = [layer.in_features * layer.out_features for layer in layers]
     scales = sum(math.ceil(size * layer.scale_bytes_per_weight) for size, layer in zip(quantized, layers, strict=True))
+    experts = [each for module in modules if "" in fused_experts(module) for each in module.parameters(recurse=False)]
     return Unit(
+        trained_experts=sum(each.numel() for each in experts if each.requires_grad),
+        frozen_expert_bytes=sum(each.nbytes for each in experts if not each.requires_grad),
         trained=sum(trained),
         frozen=sum(each.numel() for each in frozen) + sum(quantized) - sum(layer.packed.numel() for layer in layers),
         frozen_bytes=sum(each.numel() * each.element_size() for each in frozen),

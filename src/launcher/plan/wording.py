@@ -11,7 +11,9 @@ def choices(plan: Plan) -> list[tuple[str, str, str]]:
     values = {
         "strategy": plan.strategy + (f", groups of {plan.shard_size}" if plan.mesh.is_hybrid else ""),
         "context": f"{plan.context_size} devices share each sequence",
+        "expert": f"{plan.expert_size} devices share each layer's experts",
         "precision": plan.precision,
+        "fp8": "on" if plan.spec.speed.fp8 else "off",
         "offload": plan.offload,
         "activation_checkpointing": f"{plan.checkpointed_blocks} of {plan.model.blocks} blocks"
         if plan.checkpointed_blocks

@@ -18,8 +18,10 @@ from launcher.compat.torch import FakeTensorMode, tree_map_only
 from launcher.data.schema import DataFacts
 from launcher.errors import Refusal
 from launcher.models.blocks import find_blocks, trained_blocks
+from launcher.models.experts import fused_experts
 from launcher.models.forward import restoring_forwards
 from launcher.models.loading.place import DTYPES, Placement
+from launcher.models.stored_formats import quantized_as
 from launcher.models.with_loss import ModelWithLoss
 from launcher.plan.estimate.known_values import KnownValues
 from launcher.plan.estimate.sampling import SamplingLoad
@@ -63,8 +65,12 @@ class Workload(ABC):
     packing = chunked_loss = is_recurrent = False
     context_fault: str | None = "the task has its own attention"
     """Why sequences cannot be split over ranks."""
+    expert_fault: str | None = "the model has no fused experts that it could split"
+    """Why experts cannot be split over ranks."""
     lockstep_fault: str | None = None
     """Why ranks cannot call its towers in lockstep."""
+    kept_format: str | None = None
+    """The checkpoint's own quantised format, where its weights are held in that."""
     needs_values = False
     """Whether its shapes follow from its inputs' values, so that it is traced on real inputs."""
     input_bytes = 0
@@ -134,6 +140,10 @@ class Workload(ABC):
         """Those that the model has a use for."""
         return ()
 
+    @property
+    def has_fp8_layers(self) -> bool:
+        return False
+
     def sampling(self, device_type: str) -> SamplingLoad | None:
         """Where the model generates what it trains on."""
         return None
@@ -145,7 +155,8 @@ class Workload(ABC):
 
     def transform_settings(self) -> Settings:
         """What is applied once. Each trace adds tiling if it needs it, and `Trace` prices any checkpointing."""
-        return Settings(_CPU, self.dtype, quantized=traced_format(self.spec.method))
+        quantized = traced_format(quantized_as(self.spec, self.kept_format))
+        return Settings(_CPU, self.dtype, quantized=quantized, fp8=self.spec.speed.fp8)
 
     @cached_property
     def _mode(self) -> FakeTensorMode:
@@ -188,6 +199,11 @@ class Workload(ABC):
     @property
     def units(self) -> list[Unit]:
         return [*self.blocks, self.root]
+
+    @cached_property
+    def expert_layers(self) -> list[Any]:
+        """Each block's fused experts. Once traced, each knows the `routed_width`: the values that a token sends it."""
+        return [each for block in self._blocks.values() for each in fused_experts(block).values()]
 
     def units_of(self, part: str) -> list[Unit]:
         """Those of one of the model's children."""

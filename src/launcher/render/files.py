@@ -7,7 +7,7 @@ from pathlib import Path
 from launcher.plan.schema import Plan
 from launcher.render.accelerate import accelerate_yaml
 from launcher.render.deepspeed import ds_config
-from launcher.render.scripts import torchrun_script
+from launcher.render.scripts import Workers, torchrun_script
 from launcher.spec.dump import recipe_text
 
 GENERATED = ("recipe.yaml", "accelerate.yaml", "ds_config.json", "torchrun.sh", "plan.json")
@@ -25,7 +25,9 @@ def generated_files(plan: Plan, folder: Path, installation: Installation) -> dic
     """`plan.json` comes last: a folder that has it is complete."""
     files = {
         "recipe.yaml": recipe_text(plan.spec),
-        "torchrun.sh": torchrun_script(plan, installation.python, installation.torchrun_can_delay_shutdown),
+        "torchrun.sh": torchrun_script(
+            Workers.of(plan), plan, installation.python, installation.torchrun_can_delay_shutdown
+        ),
     }
     if len(set(plan.ranks_per_node)) == 1:  # accelerate knows only equal nodes
         files["accelerate.yaml"] = accelerate_yaml(plan, folder)

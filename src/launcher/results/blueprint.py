@@ -16,6 +16,7 @@ from launcher.models.config import read_config
 from launcher.models.heads import head_of
 from launcher.models.loading.load import empty_model
 from launcher.models.quantize import FORMATS, quantized_weights
+from launcher.models.stored_formats import kept_format
 from launcher.models.towers import Renamer, language_modules
 from launcher.models.vocabulary import has_tied_head, untie_head
 from launcher.results.inputs import Inputs
@@ -78,8 +79,8 @@ class Blueprint:
 
     @cached_property
     def quantized(self) -> dict[str, bool]:
-        """The weights that training held quantised, and whether each is stored as inputs by outputs."""
-        if self.spec.method not in FORMATS:
+        """The weights that training rounded, and whether each is stored as inputs by outputs."""
+        if self.spec.method not in FORMATS or kept_format(self.spec, self.own_config):
             return {}
         model = self.stock().requires_grad_(False)
         for name in self.whole_modules:

@@ -34,8 +34,11 @@ class Failure:
     phase: str | None = None
 
     @property
-    def is_trial_out_of_memory(self) -> bool:
-        return self.phase == TRIAL and self.cause in (*device_memory.KINDS, "host-memory")
+    def is_pass_out_of_memory(self) -> bool:
+        """In mid-run, host RAM is more likely to have gone to another program than to a micro-batch."""
+        if self.phase == TRIAL:
+            return self.cause in (*device_memory.KINDS, "host-memory")
+        return self.phase in ("training", "evaluation") and self.cause in device_memory.KINDS
 
     def text(self, folder: RunFolder) -> str:
         saved, resume = newest_complete(folder), f"launch resume {shlex.quote(str(folder.path))}"

@@ -6,6 +6,8 @@ import signal
 SUPERVISOR = "LAUNCH_SUPERVISOR"
 """Set by a process that has locked the run folder and begun the attempt, so that the workers do not."""
 
+STANDBY, PATH_BYTES = "standby:", 4096
+"""In place of a run folder: each worker reads that from its standard input, in so many bytes, once it has imported."""
 _PR_SET_PDEATHSIG = 1
 _prctl = ctypes.CDLL(None).prctl
 

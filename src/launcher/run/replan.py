@@ -1,14 +1,15 @@
-"""Planning smaller after the trial step ran out of memory."""
+"""Planning smaller after a pass ran out of memory."""
 
 from launcher.plan.schema import Plan
+from launcher.run.checkpoints import newest_complete
 from launcher.run.create import write_plan
-from launcher.run.failure import Failure
+from launcher.run.failure import TRIAL, Failure
 from launcher.run.folder import RunFolder
 
 
-def _smaller(plan: Plan) -> tuple[Plan, str] | None:
+def _smaller(plan: Plan, what: str) -> tuple[Plan, str] | None:
     """Only what the user left to `auto` shrinks, and none of it changes the result."""
-    memory, reason = plan.spec.memory, "the trial step ran out of memory with "
+    memory, reason = plan.spec.memory, f"{what} ran out of memory with "
     smallest = -(-plan.model.smallest_micro_batch // plan.context_size)
     if memory.micro_batch_tokens == "auto" and any(rank.micro_batch_tokens > smallest for rank in plan.ranks):
         ranks = tuple(
@@ -32,10 +33,14 @@ def _smaller(plan: Plan) -> tuple[Plan, str] | None:
 
 def plan_smaller(folder: RunFolder, failure: Failure) -> str | None:
     """Rewrite the plan and say how, if that could help. The predicted peak stays, as the record of what was wrong."""
-    smaller = _smaller(folder.plan()) if failure.is_trial_out_of_memory else None
+    what = TRIAL if failure.phase == TRIAL else "the run"
+    smaller = _smaller(folder.plan(), what) if failure.is_pass_out_of_memory else None
     if smaller is None:
         return None
     write_plan(folder, smaller[0])
-    told = f"The trial step ran out of memory. Starting again with {smaller[1]}; the result is the same."
+    saved = newest_complete(folder)
+    going_on = f"Going on from step {saved.step}" if saved else "Starting again"
+    told = f"{what.capitalize()} ran out of memory. {going_on} with {smaller[1]}; the result is the same"
+    told += f", but for {'; '.join(smaller[0].variations)}." if smaller[0].variations else "."
     folder.record_event("note", told)
     return told

@@ -31,6 +31,7 @@ _FIXED = (
     "lora.dora",
     "lora.rslora",
     "model.family",
+    "model.as_stored",
     "lora.experts",
     "lora.also_train",
     "lora.untie_head",
@@ -56,6 +57,10 @@ def _changed(old: Spec, new: Spec) -> list[str]:
     return changed
 
 
+def _is_free(name: str) -> bool:
+    return name.startswith(_FREE) and name != "speed.fp8"
+
+
 def _shown(spec: Spec, name: str) -> str:
     return textwrap.shorten(value_text(spec.get(name)), 300)  # a template's text is long
 
@@ -63,7 +68,7 @@ def _shown(spec: Spec, name: str) -> str:
 def check_overrides(old: Spec, new: Spec, manifest: Manifest, allow_changes: bool) -> list[str]:
     """Refuse what would change the result, unless allowed. Returns the allowed changes, for the run's record."""
     moved = base_weights.moved(old, new, manifest)
-    changed = [name for name in _changed(old, new) if not name.startswith(_FREE) and name not in moved]
+    changed = [name for name in _changed(old, new) if not _is_free(name) and name not in moved]
     if old.train.chosen_optimizer.shares_state_with(new.train.chosen_optimizer):
         changed = [name for name in changed if name != "train.optimizer"]
     if fixed := [name for name in changed if name in _FIXED]:

@@ -1,8 +1,6 @@
 """Starting a run's own `torchrun.sh`, following it, and stopping it."""
 
-import os
 import signal
-import subprocess
 import threading
 import time
 from collections import deque
@@ -11,15 +9,13 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-import psutil
-
-from launcher.plan.environment import LAUNCHER_VARIABLES
 from launcher.run.failure import Failure, diagnose
 from launcher.run.folder import RunFolder
 from launcher.run.journal import Tail, end_of
-from launcher.run.lifetime import SUPERVISOR, die_with_parent, stop_signals
+from launcher.run.lifetime import stop_signals
 from launcher.run.liveness import WorkerWatch
 from launcher.run.records import alarm_path, read_records
+from launcher.run.starting import Standby, kill_tree, start_script
 
 Listener = Callable[[dict[str, Any]], None]
 """Gets each event, and each step's metrics as an event of kind `step`."""
@@ -78,35 +74,16 @@ class _Feed:
         self._steps_through(newest)
 
 
-def _kill_tree(process: subprocess.Popen[bytes]) -> None:
-    with suppress(psutil.Error):
-        children = psutil.Process(process.pid).children(recursive=True)
-        for child in children:
-            with suppress(psutil.Error):
-                child.kill()
-        process.kill()
-        psutil.wait_procs(children, timeout=5)
-    process.wait()
-
-
-def supervise(folder: RunFolder, listener: Listener) -> Failure | None:
+def supervise(folder: RunFolder, listener: Listener, standby: Standby | None = None) -> Failure | None:
     """Run one attempt to its end. The caller holds the folder's launcher lock."""
     folder.begin_attempt()
     folder.set_status(state="starting", job=None)
     log = folder.logs / "torchrun.log"
-    environment = {name: value for name, value in os.environ.items() if not LAUNCHER_VARIABLES.fullmatch(name)}
     feed, told, give_up_at = _Feed(folder, listener), False, None
     workers = WorkerWatch(folder)
     with log.open("wb") as output, _stopping_on_signals(folder) as signals:
-        process = subprocess.Popen(
-            ["bash", str(folder.path / "torchrun.sh")],
-            env=environment | {SUPERVISOR: str(os.getpid())},
-            stdin=subprocess.DEVNULL,
-            stdout=output,
-            stderr=subprocess.STDOUT,
-            start_new_session=True,  # Ctrl-C is for this process alone
-            preexec_fn=die_with_parent,
-        )
+        waiting = standby.hand_over(folder) if standby else None
+        process = waiting or start_script([str(folder.path / "torchrun.sh")], output)
         try:
             while process.poll() is None and (give_up_at is None or time.monotonic() < give_up_at):
                 time.sleep(_POLL)
@@ -127,7 +104,9 @@ def supervise(folder: RunFolder, listener: Listener) -> Failure | None:
                     give_up_at = time.monotonic() + _GRACE
         finally:
             if process.poll() is None:
-                _kill_tree(process)
+                kill_tree(process)
+            if standby and waiting:
+                output.write(standby.output())
     feed.forward()
     return conclude(folder, log)
 

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
+from launcher import migration
 from launcher.errors import Refusal, first_line
 from launcher.spec.schema import Lora, Spec
 
@@ -46,7 +47,8 @@ def run_behind(name: str | None) -> Path | None:
 
 def saved_keys(run: Path) -> dict[str, Any]:
     try:
-        return dict(json.loads((run / "plan.json").read_bytes())["spec"])
+        migration.plan(stored := json.loads((run / "plan.json").read_bytes()))
+        return dict(stored["spec"])
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise Refusal(f"cannot read {run / 'plan.json'}: {first_line(error)}") from None
 
@@ -99,9 +101,15 @@ def going_on_from(spec: Spec, earlier: dict[str, Any], given: Collection[str]) -
     # An adapter was fitted to its base as that was rounded, and only merging keeps the rounding.
     if spec.method == "full" or (earlier["method"] in _QUANTIZED and spec.method != earlier["method"]):
         other.append(f"method={spec.method}")
+    as_stored = earlier["model"]["as_stored"] if earlier["method"] == "qlora" else spec.model.as_stored
+    if "model.as_stored" in given and as_stored != spec.model.as_stored:
+        other.append("model.as_stored")
     if other and spec.model.merge is False:
         raise Refusal(f"model.merge=false trains the run's adapter on, and {other[0]} asks for something else.")
     if other or spec.model.merge is True:
         return spec.replace({"model.merge": True})
     lora = Lora.model_validate_json(json.dumps(spellings[0]))
-    return spec.replace({"model.merge": False} | {f"lora.{name}": getattr(lora, name) for name in _ADAPTER_SHAPE})
+    return spec.replace(
+        {"model.merge": False, "model.as_stored": as_stored}
+        | {f"lora.{name}": getattr(lora, name) for name in _ADAPTER_SHAPE}
+    )

@@ -100,6 +100,8 @@ class Model(Section):
     """The towers to load: `image`, `audio` or both. Those that the data needs are added once it has been read."""
     train_towers: bool = False
     """Train or adapt the image and audio towers too, with their projectors."""
+    as_stored: bool = True
+    """Under `qlora`, hold a checkpoint that is in MXFP4 or FP8 as it is. `false` rounds it again, to NF4."""
     dropout: bool = False
     """Keep the dropout that the model's config asks for. The result then depends on the hardware."""
     router_loss: bool = False
@@ -418,15 +420,19 @@ class Memory(Section):
 
 
 class Parallel(Section):
-    """How one sequence is split over devices."""
+    """How one sequence, or one layer's experts, is split over devices."""
 
     context: Auto | Count = "auto"
     """How many devices share each sequence. `auto`: whatever is cheapest and fits; 1 for short examples."""
+    expert: Auto | Count = "auto"
+    """How many devices share a layer's experts, so that tokens travel in place of weights. `auto`: the fastest."""
 
 
 class Speed(Section):
-    """Faster kernels. They change the result only by rounding."""
+    """Faster kernels. All but FP8 change the result only by rounding."""
 
+    fp8: bool = False
+    """Run the blocks' linear layers in FP8 while training. It needs compute capability 8.9, and changes the result."""
     fused: Auto | bool = "auto"
     """Fuse kernels, where that proves right at start-up. `auto`: where it is faster too, and on a CPU only LoRA's."""
     flash_attention: bool = True
@@ -492,7 +498,7 @@ class Hardware(Section):
     price_per_gpu_hour: NonNegative | None = None
     """In any currency. The plan then predicts the run's cost."""
     cache_dir: Text = "~/.cache/launch"
-    """Where token caches go."""
+    """Where token caches and compiled kernels go."""
     runs_dir: Text = "runs"
     """Where new run folders go."""
     vllm: Text | None = None

@@ -32,7 +32,7 @@ def _changed(spec: Spec, names: list[str]) -> list[str]:
 def _check_own_task(spec: Spec) -> None:
     unread = [key for section in ("model", "data", *OBJECTIVE_SECTIONS) for key in keys_under(section)]
     unread += ["objective", "reference", "teacher", "memory.chunked_loss", "memory.packing"]
-    unread += EVAL_SOURCE_KEYS
+    unread += [*EVAL_SOURCE_KEYS, "speed.fp8"]
     unread += ["speed.fused"] if spec.speed.fused is True else []
     if spec.speed.liger:
         raise Refusal("speed.liger works only for the built-in task, on CUDA.", "Remove it.")

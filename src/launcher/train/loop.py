@@ -3,13 +3,18 @@
 import json
 import math
 import time
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+import torch
+
 from launcher.data.step_sources.base import Selection, Worker
 from launcher.errors import RunError, StepFailed
+from launcher.mesh import SINGLE
+from launcher.plan.trial import tries_fullest
 from launcher.run.checkpoints import Checkpoint, Counters, best_kept
 from launcher.run.evaluation import shown_loss
 from launcher.run.failure import TRIAL
@@ -49,13 +54,15 @@ class Loop:
         self.passes = Passes(task, strategy, int(self.source.largest().costs.min()), watchdog.heartbeat)
 
     def trial(self) -> None:
-        """Two steps that change nothing: the first makes the optimizer's state, the second reaches peak memory."""
+        """Steps that change nothing: the first makes the optimizer's state, and any second reaches peak memory."""
         self.watchdog.enter(TRIAL, patience=SLOW_PHASES)
         buffers = [(buffer, buffer.clone()) for buffer in self.strategy.root.buffers()]
-        fullest = self.passes.fullest(self.source.largest(), self.source.most_examples)
-        # Where a step can have several micro-batches, the fullest may run beside an earlier one's gradients.
-        at_peak = [fullest] if self.plan.one_pass else [self.passes.filler(), fullest]
-        for batches in ([self.passes.filler()], at_peak):
+        steps = [[self.passes.filler()]]
+        if tries_fullest(self.plan):
+            fullest = self.passes.fullest(self.source.largest(), self.source.most_examples)
+            # Where a step can have several micro-batches, the fullest may run beside an earlier one's gradients.
+            steps.append([fullest] if self.plan.one_pass else [self.passes.filler(), fullest])
+        for batches in steps:
             totals, grad_norm = self.passes.train_step(batches, weight=0.0, lr=0.0)
             self._check_finite(totals["loss"], grad_norm, "before any training")
         for buffer, before in buffers:
@@ -186,6 +193,20 @@ class Loop:
             **self.source.metrics(),
         }
 
+    def _step_or_save(self, counters: Counters) -> dict[str, Any]:
+        """A lone worker whose pass runs out of memory saves the step before. Others would wait in a collective."""
+        if self.group.size > 1 or self.plan.strategy != SINGLE.name:
+            return self._step(counters)
+        state, self.passes.has_updated = self._source_state(), False
+        try:
+            return self._step(counters)
+        except torch.OutOfMemoryError as error:
+            traceback.clear_frames(error.__traceback__)  # they hold the activations
+            if counters.step > self.saved_step and not self.passes.has_updated:
+                self._save(counters, state)
+                self.watchdog.enter("training")
+            raise
+
     def _rows_of(self, examples: Selection) -> list[str]:
         pairs = zip(examples.indices.tolist(), map(self.task.origin, examples), strict=True)
         return list(dict.fromkeys(str(origin or f"example {index + 1}") for index, origin in pairs))
@@ -198,9 +219,9 @@ class Loop:
         has_stop_file = self.group.is_first and self.strategy.folder.stop_file.exists()
         return self.watchdog.stop_requested.is_set() or has_stop_file
 
-    def _save(self, counters: Counters) -> None:
+    def _save(self, counters: Counters, source_state: str | None = None) -> None:
         self.watchdog.enter("saving", patience=SLOW_PHASES)
-        self.checkpointer.save(counters, json.loads(self._source_state()))
+        self.checkpointer.save(counters, json.loads(source_state or self._source_state()))
         self.saved_step = counters.step
         self.reporter.note(f"Saved checkpoint step-{counters.step}.", kind="saved", step=counters.step)
 
@@ -232,7 +253,7 @@ class Loop:
             self.reporter.note(f"Evaluation {shown_loss(spec, loss, ' before training: ')}", eval_loss=loss)
         evaluated_at = saved_at = time.monotonic()
         while counters.step < total:
-            line = self._step(counters)
+            line = self._step_or_save(counters)
             now, is_last = time.monotonic(), counters.step == total
             end_reason, out_of_patience = self.task.on_step(dict(line)), None
             ends, stops, evaluates, saves = self._on_any_rank(

@@ -51,6 +51,9 @@ class _Sums(NamedTuple):
 class Passes:
     """Runs a task's micro-batches under a strategy. Every rank makes the same calls, with the same examples."""
 
+    has_updated = False
+    """Set as soon as the weights may begin to change."""
+
     def __init__(self, task: Task, strategy: Strategy, smallest: int, heartbeat: Callable[[], None]) -> None:
         """`smallest` is the least room that an example takes."""
         self.task, self.strategy, self.group, self.heartbeat = task, strategy, strategy.group, heartbeat
@@ -127,6 +130,7 @@ class Passes:
         sums = self._sum_over(batches, forward_and_backward)
         if check:
             check(self._metrics(sums.shapes, np.array(self.group.sum_tensor(sums.values.clone())) * weight))
+        self.has_updated = True
         totals, grad_norm = self.strategy.update(sums.values, lr)
         return self._metrics(sums.shapes, np.array(totals) * weight), grad_norm
 

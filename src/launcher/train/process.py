@@ -1,6 +1,7 @@
 """A worker as a process: its lock, log, signals and last word."""
 
 import faulthandler
+import importlib
 import os
 import signal
 import sys
@@ -16,7 +17,7 @@ from launcher.plan.schema import Plan
 from launcher.redact import redact
 from launcher.render.accelerate import check_accelerate_yaml
 from launcher.run.folder import RunFolder
-from launcher.run.lifetime import SUPERVISOR, stop_signals
+from launcher.run.lifetime import PATH_BYTES, STANDBY, SUPERVISOR, stop_signals
 from launcher.run.resume import refuse_to_overwrite
 from launcher.terminal import Unblocking, printable
 from launcher.train.watchdog import Watchdog
@@ -24,6 +25,8 @@ from launcher.train.watchdog import Watchdog
 
 def main(arguments: list[str]) -> NoReturn:
     rank = int(os.environ.get("RANK", 0))
+    if arguments == [STANDBY]:
+        arguments = sys.argv[1:] = [_stand_by()]
     with ExitStack() as stack:
         try:
             if len(arguments) != 1:
@@ -44,6 +47,17 @@ def main(arguments: list[str]) -> NoReturn:
         console.close()
     # A clean interpreter exit would wait on collectives that a failed peer never joins.
     os._exit(code)
+
+
+def _stand_by() -> str:
+    """Returns the run folder. An import that fails here fails again in its turn, and is reported then."""
+    quiet_libraries()
+    with suppress(Exception):
+        for name in ("launcher.train.worker", "launcher.tasks.causal_lm.task", "launcher.tasks.causal_lm.build"):
+            importlib.import_module(name)
+    if not (told := os.read(0, PATH_BYTES)):  # the launcher has gone
+        os._exit(0)
+    return os.fsdecode(told.rstrip(b"\0"))
 
 
 def _check_process_count(plan: Plan) -> None:

@@ -16,7 +16,7 @@ from launcher.errors import RunError
 from launcher.files import building_folder, write_atomically
 from launcher.models.blocks import find_blocks
 from launcher.models.loading.place import Placement
-from launcher.models.quantize import FORMATS
+from launcher.models.stored_formats import quantized_apart, quantized_as
 from launcher.models.with_loss import ModelWithLoss
 from launcher.plan.schema import Plan
 from launcher.render.deepspeed import INITIAL_SCALE_POWER
@@ -32,6 +32,7 @@ from launcher.tasks.protocol import Task
 from launcher.tasks.seeds import seed_everything
 from launcher.train.checkpoint import Checkpointer
 from launcher.train.group import Group
+from launcher.train.kernel_cache import load_kernels, save_kernels
 from launcher.train.loop import Loop
 from launcher.train.proof import ParameterSizes, prove_placement
 from launcher.train.reporter import Reporter
@@ -76,13 +77,14 @@ def _beat_both_ways(heartbeat: Callable[[], None], block: nn.Module, inputs: Any
 
 
 def _transforms(task: Task, model: nn.Module, strategy: Strategy) -> Transforms:
-    plan, method = strategy.plan, strategy.plan.spec.chosen_objective.reference_method
+    plan = strategy.plan
     settings = Settings(
         device=strategy.group.device.torch,
         dtype=strategy.compute_dtype,
-        quantized=FORMATS.get(plan.spec.method),
-        quantized_apart={"reference": FORMATS.get(method)} if method else {},
+        quantized=quantized_as(plan.spec, plan.kept_format),
+        quantized_apart=quantized_apart(plan.spec),
         packs_bytes=strategy.packs_bytes,
+        fp8=plan.spec.speed.fp8,
         liger=plan.spec.speed.liger,
         fused=plan.fused,
         tiled=task.tokenwise(model) if plan.tiled_mlp else (),
@@ -98,6 +100,7 @@ def _load(task: Task, strategy: Strategy, reporter: Reporter, watchdog: Watchdog
     plan, spec, device = strategy.plan, strategy.plan.spec, strategy.group.device
     seed_everything(spec.train.seed)
     model = kind_of(spec).build_model(task, spec)
+    load_kernels(plan, device.name)
     transforms = _transforms(task, model, strategy)
     transforms.apply(model)
     root = ModelWithLoss(task.loss, model, device.torch, strategy.compute_dtype).train()
@@ -180,6 +183,8 @@ def train_steps(
     group.device.start_measuring()
     _load(task, strategy, reporter, watchdog)
     loop.trial()
+    if group.is_first:
+        save_kernels(plan, group.device.name)
     with closing(loop.source):
         loop.start_source()
         if checkpoint:
@@ -196,6 +201,8 @@ def train_steps(
             finished = loop.run(counters)
             watchdog.enter("finishing", patience=None)
     gc.unfreeze()
+    if group.is_first:  # with those of other shapes, such as an evaluation's
+        save_kernels(plan, group.device.name)
     _record_memory(folder, group)
     attempted = counters.step * loop.source.updates
     if plan.precision == "fp16" and (skipped := attempted - counters.updates) > 0:

@@ -8,12 +8,14 @@ from torch import nn
 
 from launcher.transforms.base import Settings, Transform
 from launcher.transforms.checkpointing import Checkpointing
+from launcher.transforms.fp8 import Fp8
 from launcher.transforms.fusing import Compiling, Fusing, Liger
 from launcher.transforms.quantizing import Quantizing
 from launcher.transforms.tiling import Tiling
 
 TRANSFORMS: tuple[type[Transform], ...] = (
     Quantizing,  # it replaces layers as they load, so the others look a layer up only when they call it
+    Fp8,  # around each layer as it then is
     Liger,
     Fusing,
     Tiling,  # around a fused MLP, which then runs once for each tile

@@ -21,6 +21,7 @@ class Settings:
     """The model's parts that are held otherwise, such as a teacher, by their names."""
     packs_bytes: bool = False
     """Whether quantised weights are held as bytes, rather than viewed as floats."""
+    fp8: bool = False
     liger: bool = False
     fused: Sequence[str] = ()
     tiled: Sequence[nn.Module] = ()

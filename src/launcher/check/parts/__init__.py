@@ -6,7 +6,7 @@ PARTS = {
     "kernels": "Attention, the chunked loss and quantised layers, against their plain forms.",
     "strategies": "Each strategy, method and precision, and a checkpoint moved between them.",
     "memory": "Predicted against measured peaks, on the device and in host RAM.",
-    "speed": "LoRA and QLoRA on the largest model that suits the card, beside TRL if it is installed.",
+    "speed": "LoRA, FP8, QLoRA and experts on the largest model that suits the card, beside TRL if installed.",
     "rl": "GRPO against plain PyTorch, its rollouts on each layout, distillation, and vLLM with --vllm.",
     "paging": "8-bit AdamW with its state in CUDA's managed memory.",
     "long": "Split, tiled and offloaded sequences against plain PyTorch, and 350,000 tokens on a large card.",

@@ -7,16 +7,19 @@ import re
 import shutil
 import subprocess
 import sys
+import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from launcher.check import mixtures
 from launcher.check.bench import Bench, losses, steps_of
 from launcher.check.footprint import judge_launch, watching
 from launcher.check.result import Failed, Result, Skipped, attempt, from_error, within
 from launcher.check.shapes import random_model, random_rows, shaped_like
 from launcher.check.tiny import SHAPE, write_jsonl
+from launcher.plan.fp8 import FIRST_CAPABILITY
 from launcher.run.folder import RunFolder
 from launcher.run.lifetime import die_with_parent
 from launcher.tasks.inputs import find_corpus
@@ -24,7 +27,7 @@ from launcher.units import GIB, size
 
 _STEPS, _BATCH, _LR = 6, 2, 1e-4
 _LOSS_SHARE = 0.02
-_H100_TARGETS = {("lora", 4096): 14_000, ("qlora", 2048): 9_500}
+_H100_TARGETS = {("lora", 4096, False): 15_000, ("lora", 4096, True): 20_000, ("qlora", 2048, False): 12_000}
 _MOST_DISK = 20 * GIB
 # The free memory that a card needs, the shape, and the tokens in an example.
 _SIZES = (
@@ -44,19 +47,21 @@ class Case:
     method: str
     r: int
     tokens: int
+    fp8: bool = False
 
     def _rate(self, steps: list[dict[str, Any]], ended: str) -> float:
         """After the first step, by the wall clock."""
         return float(_BATCH * self.tokens * (len(steps) - 1) / (steps[-1][ended] - steps[0][ended]))
 
-    def _speed(self) -> str:
+    def _speed(self, started: float) -> str:
         folder, rate = RunFolder(self.run), self._rate(steps_of(self.run), "time")
         plan = folder.plan()
         told = f"{rate:,.0f} tokens/s, and {plan.tokens_per_second or 0:,.0f} predicted"
-        if target := "H100 80GB" in plan.ranks[0].device and _H100_TARGETS.get((self.method, self.tokens)):
+        if target := "H100 80GB" in plan.ranks[0].device and _H100_TARGETS.get((self.method, self.tokens, self.fp8)):
             told += f"; the target of {target:,} is {'met' if rate > target else 'missed'}"
-        left_out = re.findall(r"The [\w ]+ fusion is left out[^\"]*", folder.events_file.read_text())
-        return ". ".join([told, *left_out])
+        told += f"; step 1 ends after {steps_of(self.run)[0]['time'] - started:.0f} s"
+        kernels = re.findall(r"(?:[\w ]+ is left out|Attention runs on)[^\"]*", folder.events_file.read_text())
+        return ". ".join([told, *kernels])
 
     def launch(self, described: str) -> Iterator[Result]:
         data = write_jsonl(self.bench.folder() / "rows.jsonl", random_rows(_STEPS * _BATCH, self.tokens))
@@ -68,14 +73,19 @@ class Case:
             "train.schedule=constant",
             "train.shuffle=false",
         ]
+        job, started = [*job, f"speed.fp8={self.fp8}"], time.time()
         try:
             with watching(self.bench.scratch) as peaks:
                 self.bench.launch(*job, *self.bench.hardware(1), f"output_dir={self.run}")
         except Failed as failure:
             yield from_error(described, failure)
             return
-        yield Result(name=described, outcome="passed", detail=self._speed())
+        yield Result(name=described, outcome="passed", detail=self._speed(started))
         yield from judge_launch(described.partition(" ")[0], self.run, peaks)
+
+    def follows(self, other: "Case") -> str:
+        ratios = [own / each for own, each in zip(losses(steps_of(self.run)), losses(steps_of(other.run)), strict=True)]
+        return within(ratios, [1.0] * _STEPS, _LOSS_SHARE, "ratio of the losses")
 
     def trl(self) -> str:
         """On the same tokens, with no gradient checkpointing, which is its fastest, in the largest passes that fit."""
@@ -133,9 +143,14 @@ def run(bench: Bench) -> Iterator[Result]:
     model, described, tokens = _model(bench)
     lora = Case(bench, model, bench.folder(), "lora", 16, tokens)
     yield from lora.launch(f"LoRA r=16, {_BATCH} x {tokens:,} tokens, {described}")
+    if all(card.capability >= FIRST_CAPABILITY for card in bench.cards):
+        in_fp8 = replace(lora, run=bench.folder(), fp8=True)
+        yield from in_fp8.launch("FP8 for the same LoRA")
+        yield attempt("FP8 against the plain run", in_fp8.follows, lora)
     if bench.cards:
         qlora = Case(bench, model, bench.folder(), "qlora", 8, tokens // 2)
         yield from qlora.launch(f"QLoRA r=8, {_BATCH} x {tokens // 2:,} tokens")
     if RunFolder(lora.run).last_step() == _STEPS:
         yield attempt("the same LoRA in TRL", lora.trl)
     shutil.rmtree(model)
+    yield from mixtures.run(bench)

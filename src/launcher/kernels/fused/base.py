@@ -4,7 +4,7 @@ import copy
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any, ClassVar
 
 import torch
@@ -19,6 +19,23 @@ Trial = Callable[[], Sequence[Tensor]]
 TRIAL_TOKENS = {"cuda": 4096, "cpu": 48}
 _TOLERANCE = {torch.float32: 2e-3, torch.bfloat16: 0.03, torch.float16: 0.01}  # fp32 may be TF32
 _TIMED_RUNS, _NOISE = 5, 1.05
+
+
+def device_seconds(trial: Trial, device: torch.device) -> float:
+    """The device's own time. In a real pass, the host queues these kernels while the large products run."""
+    if device.type != "cuda":
+        started = time.perf_counter()
+        trial()
+        return time.perf_counter() - started
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    busy = torch.ones(2**25, device=device)
+    for _ in range(32):  # so that the host gets ahead
+        busy.neg_()
+    start.record()
+    trial()
+    end.record()
+    end.synchronize()
+    return float(start.elapsed_time(end)) / 1000
 
 
 class Fusion(ABC):
@@ -39,22 +56,6 @@ class Fusion(ABC):
         self.on = on
         return trial()
 
-    def _seconds(self, trial: Trial, on: bool, device: torch.device) -> float:
-        """The device's own time. In a real pass, the host queues these kernels while the large products run."""
-        if device.type != "cuda":
-            started = time.perf_counter()
-            self._run(trial, on)
-            return time.perf_counter() - started
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        busy = torch.ones(2**25, device=device)
-        for _ in range(32):  # so that the host gets ahead
-            busy.neg_()
-        start.record()
-        self._run(trial, on)
-        end.record()
-        end.synchronize()
-        return float(start.elapsed_time(end))
-
     def _fault(self, trial: Trial, device: torch.device, dtype: torch.dtype, timed: bool) -> str | None:
         for fused, plain in zip(self._run(trial, True), self._run(trial, False), strict=True):
             error = float(
@@ -63,7 +64,10 @@ class Fusion(ABC):
             if not error <= _TOLERANCE[dtype]:  # also if it is NaN
                 return f"it differs from the plain path by {error:.1%}"
         if timed:
-            ours, theirs = (min(self._seconds(trial, on, device) for _ in range(_TIMED_RUNS)) for on in (True, False))
+            ours, theirs = (
+                min(device_seconds(partial(self._run, trial, on), device) for _ in range(_TIMED_RUNS))
+                for on in (True, False)
+            )
             if ours > theirs * _NOISE:
                 return f"it takes {ours / theirs:.2f} times as long as the plain path"
         return None

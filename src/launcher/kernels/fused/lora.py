@@ -44,7 +44,7 @@ class _Adapted(torch.autograd.Function):
         grad_a, grad_b = _cast([grad_narrow.T @ seen, _scaled_product(grad.T, narrow, ctx.scale)], ctx.dtype)
         if not ctx.needs_input_grad[0]:
             return None, None, grad_a, grad_b, None, None
-        grad_x = grad @ ctx.base.weight.to(grad.dtype)
+        grad_x = vars(ctx.base).get("input_gradient", torch.mm)(grad, ctx.base.weight.to(grad.dtype))
         if ctx.has_dropout:
             return grad_x, grad_narrow @ a, grad_a, grad_b, None, None
         return grad_x.addmm_(grad_narrow, a), None, grad_a, grad_b, None, None

@@ -19,6 +19,8 @@ class Deferred:
     sources: list[Tensor]
     """The mapped tensors that it is made from."""
     make: Callable[[], Tensor]
+    scales: "Deferred | None" = None
+    """Where it is stored in FP8: what each of its codes is multiplied by."""
 
 
 Stored = Tensor | Deferred
@@ -45,6 +47,12 @@ def as_parameter(stored: Stored, requires_grad: bool) -> nn.Parameter:
 def _pending(parameter: Tensor) -> Deferred | None:
     """None too for a placeholder that has been given other values."""
     return None if any(parameter.stride()) else vars(parameter).get("deferred")
+
+
+def stored_scales(parameter: Tensor) -> Tensor | None:
+    """Until it is materialised."""
+    deferred = _pending(parameter)
+    return deferred.scales.make() if deferred and deferred.scales else None
 
 
 def materialise(parameters: Iterable[Tensor]) -> None:

@@ -14,6 +14,7 @@ from transformers import AutoModelForCausalLM, GenerationConfig
 
 from launcher.compat.transformers import optional_weight_patterns
 from launcher.errors import Refusal, first_line
+from launcher.models import llama4
 from launcher.models.blocks import find_blocks
 from launcher.models.loading.deferred import Stored, as_parameter, materialise, value_of
 from launcher.models.loading.prequantized import dequantised
@@ -34,11 +35,13 @@ def build(config: Any, dtype: torch.dtype, trust_remote_code: bool, whole: bool 
     config = copy.deepcopy(config)
     vars(config).pop("quantization_config", None)
     try:
-        return auto_class(config, whole).from_config(
+        model = auto_class(config, whole).from_config(
             config, dtype=dtype, trust_remote_code=trust_remote_code, **options
         )
     except (ValueError, ImportError) as error:
         raise Refusal(f"cannot build {config.model_type} as a causal language model: {first_line(error)}") from None
+    llama4.describe_experts(model)
+    return model
 
 
 def empty_model(config: Any, trust_remote_code: bool, whole: bool = False) -> Any:

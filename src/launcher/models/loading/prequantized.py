@@ -121,9 +121,14 @@ def dequantised(tensors: Tensors, config: Any, dtype: torch.dtype) -> dict[str, 
     def make(packed: Packed) -> Tensor:
         return packed.unpack(*(tensors[key] for key in packed.keys)).to(dtype).view(packed.shape)
 
+    def make_scales(packed: Packed) -> Tensor:
+        return packed.unpack(torch.ones(packed.shape), tensors[packed.keys[1]])
+
     for packed in _FORMATS[_method(_settings(config))][1](tensors, _settings(config)) if stored_format(config) else ():
         for key in packed.keys:
             del stored[key]
         sources = [tensors[key] for key in packed.keys]
-        stored[packed.name] = Deferred(torch.Size(packed.shape), dtype, sources, partial(make, packed))
+        shape, is_e4m3 = torch.Size(packed.shape), sources[0].dtype == torch.float8_e4m3fn
+        scales = Deferred(shape, torch.float32, sources[1:], partial(make_scales, packed)) if is_e4m3 else None
+        stored[packed.name] = Deferred(shape, dtype, sources, partial(make, packed), scales)
     return stored

@@ -72,7 +72,15 @@ def _converted(converter: Any, target: str, parts: list[Part], model: Any) -> di
         raise Refusal(
             f"the model's files lack a part of {target}, or have one of another shape: {first_line(error)}"
         ) from None
-    return {name: Deferred(each.shape, each.dtype, sources, partial(make, name)) for name, each in shapes.items()}
+    # Scales have their weights' shapes, and so go through the same conversion.
+    of_scales: list[Any] = [(key, pattern, getattr(stored, "scales", None)) for key, pattern, stored in parts]
+    scales: dict[str, Any] = (
+        _converted(converter, target, of_scales, model) if all(each[2] for each in of_scales) else {}
+    )
+    return {
+        name: Deferred(each.shape, each.dtype, sources, partial(make, name), scales.get(name))
+        for name, each in shapes.items()
+    }
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from launcher.data.media.read_ahead import AHEAD
+from launcher.models.blocks import TILES
 from launcher.models.loading.place import DTYPES
 from launcher.optimizers import Optimizer
 from launcher.plan.estimate.sampling import VLLM_RAM, SamplingLoad
@@ -18,6 +19,8 @@ from launcher.units import GIB
 Parts = dict[str, int]
 
 FRAGMENTATION = 0.08
+IMBALANCE = 1.5
+"""Under expert parallelism: the busiest rank's tokens over the average, in a layer."""
 _HEAP_HOLES = 1.5  # of a pass's tensors: glibc reuses their aligned blocks badly
 _CUDA_CONTEXT, _NCCL = 0.6 * GIB, 0.5 * GIB
 PROCESS_BYTES = round(0.6 * GIB)
@@ -120,6 +123,18 @@ class MemoryModel:
         """All the weights, as they travel between ranks."""
         return sum(map(self._gathered, self.workload.units))
 
+    @cached_property
+    def spread_bytes(self) -> tuple[float, float]:
+        """Of those and of the gradients, the experts' that expert parallelism keeps in place."""
+        units = self.workload.units if self.layout.mesh.expert > 1 else []
+        trained = sum(unit.trained_experts for unit in units)
+        return sum(unit.frozen_expert_bytes for unit in units) + trained * self.compute_bytes, trained * self._master
+
+    def routed_bytes(self, tokens: float) -> list[float]:
+        """What so many tokens send to each layer's experts on other ranks, and get back."""
+        layers = self.workload.expert_layers if self.layout.mesh.expert > 1 else []
+        return [tokens * vars(each).get("routed_width", 0) * self.compute_bytes for each in layers]
+
     @property
     def gradient_bytes(self) -> int:
         return self._trained * (self.compute_bytes if self._stage else self._master)
@@ -151,7 +166,11 @@ class MemoryModel:
 
     def _fsdp_buffers(self) -> dict[str, float]:
         root, blocks, shards, copies = self.workload.root, self.workload.blocks, self.layout.mesh.shard, self._copies
-        block = max(map(self._gathered, blocks), default=0)
+        # Experts that no other rank has a part of are not gathered. They are copied, for the block in use.
+        peers = self.layout.mesh.expert
+        own = self.spread_bytes[0] / peers / max(len(self.workload.expert_layers), 1) if peers == shards else 0
+        blocks = [unit.beside_peers(peers) for unit in blocks]
+        block = max(map(self._gathered, blocks), default=0) - own
         trained = max((unit.trained for unit in blocks), default=0)
         whole_root, root_grads = self._gathered(root), root.trained * self.compute_bytes
         scatter, root_scatter = trained * self._master, root.trained * self._master
@@ -162,9 +181,9 @@ class MemoryModel:
         scattering = block + scatter * (copies + 1 / shards)
         return {
             "gather": 2 * whole_root + block * copies,
-            "forward": whole_root + block * (2 + copies),
-            "loss": whole_root + block,
-            "blocks": whole_root + root_grads + max(computing, gathering),
+            "forward": whole_root + own + block * (2 + copies),
+            "loss": whole_root + own + block,
+            "blocks": whole_root + root_grads + own + max(computing, gathering),
             "scatter": whole_root + root_grads + scattering,
             "tail": whole_root + root_grads + scatter,
             "update": max(root_grads + root_scatter, root_scatter * (copies + 1 / shards)) + scatter,
@@ -189,10 +208,14 @@ class MemoryModel:
         phases = {"forward": gathering, "loss": head + block, "blocks": reducing + 3 * block, "tail": reducing + head}
         return {phase: bucket + size for phase, size in (phases | {"update": flat_gradient}).items()}
 
-    def device(self, trace: Trace, savings: Savings, one_pass: bool = False) -> Parts:
+    def device(self, trace: Trace, savings: Savings, one_pass: bool = False, tokens: int = 0) -> Parts:
         """The parts of the highest phase of loading, the passes and the update."""
         resident, buffers = self._resident[0], self._buffers
         checkpointed, offloaded = savings.checkpointed, savings.offloaded
+        if routed := self.routed_bytes(tokens / (TILES if savings.tiled else 1)):
+            # The rows that arrive and their sorted copy, and one layer's more than even share. Over all it evens out.
+            exchanged = max(routed) * (2 * IMBALANCE + 3 * (IMBALANCE - 1))
+            buffers = buffers | {phase: buffers[phase] + exchanged for phase in ("forward", "blocks")}
         held = trace.held(checkpointed, offloaded)
         pages = trace.on_host(offloaded) if self._on_cpu else 0
         phases = {

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from launcher.hardware.cards import Card, catalogue, recognise
 from launcher.hardware.inventory import Inventory
+from launcher.plan.environment import worker_threads
 from launcher.spec.schema import Precision, Spec
 
 _GIGA, _TERA = 1e9, 1e12
@@ -51,6 +52,7 @@ def device_rates(spec: Spec, inventory: Inventory, precision: Precision) -> list
         by_name = {name: card_rates(card, precision, spec.speed.tf32) for name, card in by_card.items()}
         return [by_name[card.name] for card in inventory.cards]
     cores = [(node.cores or 4 * node.ranks) / node.ranks for node in inventory.nodes for _ in range(node.ranks)]
+    cores = [min(each, worker_threads(spec, inventory)) for each in cores]
     return [Rates(each * CORE_FLOPS, each * _CORE_BANDWIDTH, _CORE_BANDWIDTH, _LOOPBACK) for each in cores]
 
 

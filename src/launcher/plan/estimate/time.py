@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from launcher.hardware.inventory import Inventory
 from launcher.models.work import Work
-from launcher.plan.estimate.memory import MemoryModel
+from launcher.plan.estimate.memory import IMBALANCE, MemoryModel
 from launcher.plan.estimate.rates import Rates, device_rates, network_rate
 from launcher.plan.estimate.trace import Savings, Trace
 from launcher.spec.schema import Spec
@@ -112,10 +112,15 @@ class Step:
         """Seconds in each pass: of transfers that overlap its work, and of those that it waits for."""
         memory, layout, workload = self.memory, self.memory.layout, self.memory.workload
         mesh, scatters = layout.mesh, layout.preset.shards in ("gradients", "weights")
-        overlapped = self._collective(2 * memory.gathered_bytes, mesh.shard, 1, rates, constants)
+        experts, their_gradients = memory.spread_bytes
+        overlapped = self._collective(2 * (memory.gathered_bytes - experts), mesh.shard, 1, rates, constants)
         if scatters:
-            overlapped += self._collective(memory.gradient_bytes, mesh.optimizer_shards, 1, rates, constants)
+            size = memory.gradient_bytes - their_gradients
+            overlapped += self._collective(size, mesh.optimizer_shards, 1, rates, constants)
+        own_experts = (2 * experts + their_gradients) / mesh.expert
+        overlapped += self._collective(own_experts, mesh.shard // mesh.expert, mesh.expert, rates, constants)
         streamed = 2 * memory.gathered_bytes / mesh.shard if layout.offload == "all" else 0.0
+        streamed /= 2 if layout.preset.uses_fsdp else 1  # its shards are pinned
         streamed += memory.gradient_bytes / mesh.optimizer_shards if layout.offload != "none" and scatters else 0
         hidden = tokens * workload.width * memory.compute_bytes
         overlapped += 2 * self.savings.offloaded * hidden / rates.host_link
@@ -125,6 +130,11 @@ class Step:
             min(mesh.context, self.inventory.nodes[0].ranks) if mesh.context > self.inventory.nodes[0].ranks else 1
         )
         waited = sharing * self._collective(exchanged, mesh.context, 1, rates, constants)
+        # There and back, in each pass over a layer. In an all-to-all, each rank of a node sends over its network.
+        passes = 2 + self.savings.checkpointed / max(workload.facts.blocks, 1) + self.savings.tiled
+        routed = 2 * passes * IMBALANCE * sum(memory.routed_bytes(tokens))
+        routed *= self.inventory.nodes[0].ranks if mesh.expert > self.inventory.nodes[0].ranks else 1
+        waited += self._collective(routed, mesh.expert, 1, rates, constants)
         return overlapped, waited + 2 * streamed / rates.host_link  # memory that is not pinned has half the rate
 
     def _update_seconds(self, rates: Rates, constants: Constants) -> tuple[float, float]:

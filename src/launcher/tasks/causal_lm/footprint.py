@@ -3,6 +3,7 @@
 from typing import Any
 
 from launcher.kernels.mixers import missing_kernels
+from launcher.models import llama4
 from launcher.models.blocks import find_blocks
 from launcher.models.experts import fused_experts
 from launcher.models.loading.load import empty_model
@@ -28,7 +29,7 @@ def size_result(workload: Workload, spec: Spec, config: Any, model: Any) -> None
         workload.writing_bytes = max(workload.writing_bytes, writing)
         workload.proof_bytes = fused * width
     elif spec.method in FORMATS and not stored_format(config):
-        workload.proof_bytes = fused * width + (sum(sizes.values()) - fused) * FORMATS[spec.method].bits // 8
+        workload.proof_bytes = fused * width + int((sum(sizes.values()) - fused) * FORMATS[spec.method].bits / 8)
     else:
         is_cast = stored_format(config) or config.dtype != DTYPES[workload.precision]
         workload.proof_bytes = (sum(sizes.values()) if is_cast else fused) * width
@@ -37,7 +38,11 @@ def size_result(workload: Workload, spec: Spec, config: Any, model: Any) -> None
 def note_loading(workload: Workload, spec: Spec, config: Any, model: Any) -> None:
     """What the planner and the user need to know of how this kind of model is loaded and run."""
     experts = [each for name, each in model.named_parameters() if each.ndim == 3 and "expert" in name]
-    if stored := stored_format(config):
+    stored = stored_format(config)
+    if workload.kept_format:
+        smaller = " model.as_stored=false rounds them to NF4, in half the memory." if stored == "FP8" else ""
+        workload.assumptions.append(f"The weights are stored in {stored}, and are held so.{smaller}")
+    elif stored:
         held = {"qlora": "NF4", "lora_int8": "8 bits"}.get(
             spec.method, f"{workload.precision}, which takes more memory than method=qlora"
         )
@@ -48,6 +53,7 @@ def note_loading(workload: Workload, spec: Spec, config: Any, model: Any) -> Non
         # A tensor is stacked from its parts and then joined, or passes through fp32.
         largest = max(each.numel() for block in find_blocks(model).values() for each in block.parameters())
         workload.converted_bytes = largest * (10 if stored else 3 * getattr(config.dtype, "itemsize", 2))
+        workload.converted_bytes += 8 * largest if workload.kept_format == "FP8" else 0  # and so do its scales
     if experts and spec.method != "full":
         if spec.method != "lora" and (spec.lora.experts == "stock" or not fused_experts(model)):
             why = (
@@ -58,7 +64,7 @@ def note_loading(workload: Workload, spec: Spec, config: Any, model: Any) -> Non
             workload.warnings.append(
                 f"The experts' {size(2 * sum(each.numel() for each in experts))} are not quantised: {why}."
             )
-        elif spec.lora.experts is False and fused_experts(model):
+        elif spec.lora.experts is False and fused_experts(model) and not any(llama4.mixtures(model)):
             workload.assumptions.append("The experts are frozen. lora.experts=true adapts them too.")
     if spec.model.media:
         if not spec.model.train_towers:

@@ -66,6 +66,8 @@ class LanguageModel(nn.Module):
         self.chunked_head = ChunkedHead(policy, reference) if chunked else None
         self.packed, self.router_loss = packed, router_loss
         self.flash_sizes: list[int] = []
+        self.repeated_length: int | None = None
+        """Set where cuDNN's attention is the fastest for sequences of that length."""
         self.fusions: dict[str, Any] = {}
         self.fused_attention: Any = None
         self.context: ContextGroup | None = None
@@ -116,7 +118,13 @@ class LanguageModel(nn.Module):
             padding = batch["context_slice"]["padding"] if "context_slice" in batch else 0
             lengths = [*batch["lengths"], padding] if padding else batch["lengths"]
             inputs["segments"] = Segments(
-                lengths, self.flash_sizes, batch["targets"].device, self.context, self.fused_attention, batch["shared"]
+                lengths,
+                self.flash_sizes,
+                batch["targets"].device,
+                self.context,
+                self.fused_attention,
+                batch["shared"],
+                self.repeated_length,
             )
             self.rotary.longest = max(inputs["segments"].key_lengths[: len(batch["lengths"])]) if self.context else None
         experts.start_counting(self.experts)

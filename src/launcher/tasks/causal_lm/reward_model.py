@@ -14,7 +14,7 @@ from launcher.models.config import find_config
 from launcher.models.family import with_family
 from launcher.models.loading.load import empty_model
 from launcher.models.loading.place import Placement
-from launcher.models.quantize import FORMATS
+from launcher.models.stored_formats import kept_format, quantized_as
 from launcher.models.tokenizer import load_tokenizer, stop_tokens
 from launcher.models.with_loss import to_device
 from launcher.rewards.client import is_model, reward_names
@@ -83,7 +83,8 @@ class RewardModel:
         tokenizer, self.device = load_tokenizer(spec.model), device
         self.encoder = Encoder(tokenizer, spec, stop_tokens(spec.model, tokenizer))
         self.model = build_language_model(spec, mapped_loader(spec, dtype), len(tokenizer), False, False, weights=True)
-        transforms = Transforms(Settings(device, dtype, quantized=FORMATS.get(spec.method)))
+        config = find_config(spec.model.name or "", spec.model.revision, spec.model.trust_remote_code)[0]
+        transforms = Transforms(Settings(device, dtype, quantized=quantized_as(spec, kept_format(spec, config))))
         transforms.apply(self.model)
         placement = Placement(device, dtype, dtype, transforms.convert)
         placement.apply(self.model, list(find_blocks(self.model).values()), lambda *_: None)

@@ -15,6 +15,9 @@ from launcher.data.corpus import Corpus
 from launcher.data.examples import Example, Tokens
 from launcher.data.formats.base import RowFormat
 from launcher.data.step_sources.base import Selection
+from launcher.errors import RunError
+from launcher.kernels import fp8
+from launcher.kernels.attention_choice import Candidates
 from launcher.kernels.mixers import find_mixers
 from launcher.kernels.onednn import use_onednn
 from launcher.models import experts
@@ -33,6 +36,7 @@ if TYPE_CHECKING:
     from launcher.objectives.base import Collate
     from launcher.tasks.causal_lm.media import MediaBatches
 
+_NEARLY_ALL = 0.95
 _EXAMPLES = "examples whose media are not yet decoded"
 
 
@@ -90,8 +94,13 @@ class CausalLM(CorpusTask):
 
     def on_device(self, model: LanguageModel, device: torch.device) -> str | None:
         """Each fast kernel is switched on once it has matched the plain path on this device."""
+        if self.spec.speed.fp8 and (wrong := fp8.fault(device, self.dtype)):
+            raise RunError(f"FP8 does not work on this device: {wrong}.", "Use speed.fp8=false.")
         shares = bool(self.plan.sampling and self.plan.sampling.shares_prompts)
         notices = [model.use_flash(device, self.dtype, shares)] if self.plan.flash_attention else []
+        # Another FlashAttention would take over the towers' and dropout's calls too, for which it is not proved.
+        if model.flash_sizes and not (self.spec.model.media or self.spec.model.dropout):
+            notices += self._choose_attention(model, device, shares)
         # ZeRO-3 has a `linear` of its own.
         if device.type == "cpu" and not self.spec.model.train_towers and self.plan.zero_stage < 3:
             use_onednn(model.towers)
@@ -101,6 +110,16 @@ class CausalLM(CorpusTask):
             if fault := fusion.prove(device, self.dtype, timed):
                 notices.append(f"The {name} fusion is left out, because {fault.rstrip('.')}.")
         return " ".join(filter(None, notices)) or None
+
+    def _choose_attention(self, model: LanguageModel, device: torch.device, shares: bool) -> list[str]:
+        data = self.plan.data
+        usual = (
+            round(data.tokens / data.examples / self.corpus.row_format.sequences) if data else self.spec.data.max_length
+        )
+        repeats = bool(data and usual >= _NEARLY_ALL * data.longest and not self.plan.sampling)
+        takes_cudnn, notices = Candidates(device, self.dtype, model.flash_sizes, shares, usual).choose(repeats)
+        model.repeated_length = data.longest if data and takes_cudnn else None
+        return notices
 
     def costs(self, split: Split) -> Any:
         costs = super().costs(split)

@@ -24,9 +24,13 @@ from launcher.kernels.mixers import find_mixers
 from launcher.kernels.rotary import find_length_dependent
 from launcher.models.adapter_files import CHANGES_FILE
 from launcher.models.adapters import matches
+from launcher.models.blocks import find_blocks
 from launcher.models.config import find_config, for_training, random_settings
+from launcher.models.experts import can_be_spread, fused_experts
 from launcher.models.heads import head_of
 from launcher.models.loading.load import build
+from launcher.models.quantize import FORMATS
+from launcher.models.stored_formats import kept_format, quantized_apart
 from launcher.models.tokenizer import load_tokenizer
 from launcher.models.towers import drop_towers, media_of
 from launcher.models.vocabulary import embedding_names
@@ -46,6 +50,7 @@ from launcher.tasks.causal_lm.probe import Faults, probe
 from launcher.tasks.causal_lm.sampling_load import SamplingFaults, describe_sampling, probe_sampling
 from launcher.tasks.causal_lm.task import micro_batch
 from launcher.transforms.base import Settings
+from launcher.transforms.fp8 import fp8_layers
 from launcher.transforms.tiling import find_mlps
 
 _LARGEST_FLASH_HEAD = 256
@@ -186,6 +191,7 @@ class LanguageWorkload(Workload):
         self.smaller_methods = _SMALLER_METHODS.get(spec.method, ())
         self.warnings += length_warnings(spec, config, changed, length)
         self.thinned_spec, self.chosen_layers = by_full_names(spec, empty)
+        self.kept_format = kept_format(spec, config)
         note_loading(self, spec, config, empty)
         size_result(self, spec, config, empty)
 
@@ -225,6 +231,14 @@ class LanguageWorkload(Workload):
             self.reasons["chunked_loss"] = reason
         unpacked = None if self.packing else "it splits packed sequences, and memory.packing is off"
         self.context_fault = faults.context or unpacked
+        if layers := fused_experts(self.architecture.empty):
+            reasons = {
+                "quantised experts are not split": {spec.method, self.objective.reference_method} & FORMATS.keys(),
+                "lora.experts=stock runs them in transformers' own code": spec.lora.experts == "stock",
+                "the optimizer gathers whole matrices": spec.train.chosen_optimizer.matrix_moments,
+                "they share some of their weights": not all(map(can_be_spread, layers.values())),
+            }
+            self.expert_fault = next((reason for reason, applies in reasons.items() if applies), None)
 
     def build(self) -> nn.Module:
         spec, data = self.spec, self.data
@@ -248,8 +262,7 @@ class LanguageWorkload(Workload):
 
     def transform_settings(self) -> Settings:
         """Every fusion is attached, and each trace switches on those of its own layout."""
-        method = self.objective.reference_method
-        apart = {"reference": traced_format(method)} if method else {}
+        apart = {name: traced_format(kind) for name, kind in quantized_apart(self.spec).items()}
         return replace(super().transform_settings(), fused=[kind.name for kind in FUSIONS], quantized_apart=apart)
 
     def sampling(self, device_type: str) -> SamplingLoad | None:
@@ -265,6 +278,10 @@ class LanguageWorkload(Workload):
     @property
     def fusions(self) -> Sequence[str]:
         return list(cast(LanguageModel, self.model).fusions)
+
+    @property
+    def has_fp8_layers(self) -> bool:
+        return any(next(fp8_layers(block), None) for block in find_blocks(self.architecture.empty).values())
 
     def loss(self, model: LanguageModel, batch: Batch) -> dict[str, Tensor]:
         return model.sums(self.objective, batch)

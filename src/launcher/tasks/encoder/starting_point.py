@@ -21,7 +21,7 @@ _FOR_DECODERS = (
     *("model.adapter", "model.chat_template", "model.add_tokens", "model.add_words", "model.vocabulary_multiple"),
     *("model.bos_token", "model.unk_token", "model.media", "model.train_towers", "model.router_loss"),
     *("lora.untie_head", "lora.experts", "data.train_after_end", "data.tokenise_apart", "data.windows"),
-    *("data.context_on_next_line", "data.special_tokens", "speed.liger"),
+    *("data.context_on_next_line", "data.special_tokens", "speed.liger", "speed.fp8"),
 )
 _NEVER_ON = ("memory.packing", "memory.chunked_loss", "memory.tiled_mlp", "speed.fused")
 _DEPTHS = ("num_hidden_layers", "num_decoder_layers", "decoder_layers")

@@ -5,6 +5,7 @@ from launcher.run.folder import RunFolder
 from launcher.train.group import Group
 from launcher.train.strategies.base import Strategy
 from launcher.train.strategies.ddp import Ddp
+from launcher.train.strategies.expert_fsdp import ExpertFsdp
 from launcher.train.strategies.fsdp import Fsdp
 from launcher.train.strategies.single import Single
 
@@ -15,5 +16,5 @@ def make_strategy(plan: Plan, group: Group, folder: RunFolder) -> Strategy:
 
         return Zero(plan, group, folder)
     if plan.mesh.preset.uses_fsdp:
-        return Fsdp(plan, group, folder)
+        return (ExpertFsdp if plan.expert_size > 1 else Fsdp)(plan, group, folder)
     return Ddp(plan, group, folder) if plan.world_size > 1 else Single(plan, group, folder)

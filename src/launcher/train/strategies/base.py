@@ -95,10 +95,12 @@ class Strategy(ABC):
 
         loss, self.root.loss = self.root.loss, as_loss
         self.module.eval()
-        yield lambda batch: self.evaluate(to_device(batch, self.group.device.torch))["values"]
+        try:
+            yield lambda batch: self.evaluate(to_device(batch, self.group.device.torch))["values"]
+        finally:
+            self.root.loss = loss
         self.end_evaluation()
         self.module.train()
-        self.root.loss = loss
 
     def end_evaluation(self) -> None:  # noqa: B027
         """Let go of what forward passes without a backward pass left gathered."""

@@ -3,7 +3,7 @@
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from itertools import pairwise
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +13,9 @@ from torch.distributed.tensor import DTensor
 
 from launcher.mesh import FSDP, HSDP
 from launcher.plan.layout import fsdp_shards_bytes
+from launcher.train.pinning import pin_in_place
 from launcher.train.strategies.native import Native
+from launcher.units import size
 
 
 class Fsdp(Native):
@@ -29,7 +31,7 @@ class Fsdp(Native):
             "mesh": init_device_mesh(device.torch.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes)),
             # Inputs are left to autocast, as under every other strategy.
             "mp_policy": MixedPrecisionPolicy(self.compute_dtype, self.trained_dtype, cast_forward_inputs=False),
-            # Not pinned: torch rounds each pinned buffer up to a power of two, beyond the RAM that was planned.
+            # `wrap` pins the shards. torch would round each up to a power of two, beyond the RAM that was planned.
             "offload_policy": CPUOffloadPolicy(pin_memory=False) if plan.offload == "all" else OffloadPolicy(),
         }
 
@@ -44,8 +46,15 @@ class Fsdp(Native):
                 stacks.setdefault(name.rpartition(".")[0], []).append(block)
         # The backward pass prefetches by itself; the forward pass only while the host is ahead of the device.
         for block, following in (pair for stack in stacks.values() for pair in pairwise(stack)):
-            block.set_modules_to_forward_prefetch([following])
+            units: list[FSDPModule] = [
+                each for each in cast(nn.Module, following).modules() if isinstance(each, FSDPModule)
+            ]
+            block.set_modules_to_forward_prefetch(units)
         self.start_optimizer()
+        offloads = self.plan.offload == "all" and self.group.device.is_cuda
+        if offloads and (refused := pin_in_place(map(self.local, self.root.parameters()))):
+            told = f"The driver would not pin {size(refused)} of rank {self.group.rank}'s weights, so they move slower."
+            self.folder.record_event("note", told)
 
     def syncing(self, last: bool) -> AbstractContextManager[Any]:
         # Putting off the reduce-scatter would keep whole gradients; putting off the all-reduce between groups is free.
@@ -71,7 +80,9 @@ class Fsdp(Native):
         return shards.full_tensor() if isinstance(shards, DTensor) else shards
 
     def measured_name(self) -> str:
-        parameters = list(self.root.parameters())
+        return self._name_of(list(self.root.parameters()))
+
+    def _name_of(self, parameters: list[nn.Parameter]) -> str:
         meshes = {each.device_mesh.ndim if isinstance(each, DTensor) else 0 for each in parameters}
         if not isinstance(self.module, FSDPModule) or 0 in meshes:
             return "partly unsharded"
