@@ -46,7 +46,7 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/shellcheck .ci/run tests/support/slurm-cluster scripts/slurm/*.sh
+	$(BIN)/shellcheck .ci/run tests/support/*-cluster scripts/slurm/*.sh
 
 docs: $(READY)
 	$(BIN)/launch keys --markdown > docs/keys.md

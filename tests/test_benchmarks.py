@@ -24,6 +24,7 @@ def test_a_few_seeded_faults(tmp_path):
     )
 
 
+@pytest.mark.sweep
 def test_predicted_peaks_are_close_to_measured_ones(tmp_path):
     settings = [
         *(("weights", f"method=full strategy={each}") for each in ("ddp", "fsdp", "zero2", "zero3")),

@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import pytest
 import yaml
 
 from launcher.spec.compose import compose
@@ -40,6 +41,7 @@ def test_own_config_groups():
     assert "typo.yaml" in refused("plan", "recipe=quickstart", "lora=typo")
 
 
+@pytest.mark.sweep
 def test_plan_compares_alternatives():
     arguments = [
         "plan",

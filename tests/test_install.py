@@ -2,14 +2,19 @@
 
 import os
 import pty
+import re
 import shutil
 import subprocess
 import sys
 import sysconfig
+import tomllib
 from pathlib import Path
 
 import pytest
+from packaging.specifiers import SpecifierSet
 from peft import AutoPeftModelForCausalLM
+
+from launcher.version import exact_version
 
 from support.commands import LAUNCH, ROOT, execute, metrics
 
@@ -30,13 +35,34 @@ def no_other_copy(monkeypatch):
     monkeypatch.delenv("PYTHONPATH", raising=False)
 
 
+def instructions(kind):
+    return re.findall(rf"(?m)^{kind} (.*)", (ROOT / "Dockerfile").read_text().replace("\\\n", " "))
+
+
+def copied_into_the_image():
+    return [name for words in instructions("COPY") for name in words.split()[:-1]]
+
+
+def test_the_dockerfile_as_far_as_it_goes_without_building_it():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    assert re.match(r"python:([\d.]+)-", *instructions("FROM"))[1] in SpecifierSet(project["requires-python"])
+    assert {f"!{name}" for name in copied_into_the_image()} <= set((ROOT / ".dockerignore").read_text().split())
+    script = "\n".join(["export TORCH=auto", *instructions("RUN")])
+    execute(Path(sys.executable).with_name("shellcheck"), "--shell=sh", "-", input=script)
+    assert set(re.search(r"'\.\[(.*)\]'", script)[1].split(",")) <= project["optional-dependencies"].keys()
+    bare = [sys.executable, "-S", "-m", "launcher.hardware.torch_builds", "cu126"]  # before anything is installed
+    assert execute(*bare, env={"PYTHONPATH": str(ROOT / "src")}).out.startswith("torch==")
+
+
 def install(route, tmp_path):
-    """Into a venv of its own, which borrows only the dependencies."""
+    """From the files that the Dockerfile copies, into a venv of its own, which borrows only the dependencies."""
     source, pip = tmp_path / "source", [sys.executable, "-m", "pip"]
-    for name in ("src", "recipes", "conf"):
-        shutil.copytree(ROOT / name, source / name, ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("pyproject.toml", "README.md"):
-        shutil.copy(ROOT / name, source)
+    source.mkdir()
+    for name in copied_into_the_image():
+        if (ROOT / name).is_dir():
+            shutil.copytree(ROOT / name, source / name, ignore=shutil.ignore_patterns("__pycache__"))
+        else:
+            shutil.copy(ROOT / name, source)
     offline = ["--quiet", "--no-deps", "--no-index", "--no-build-isolation"]
     if route == "wheel":
         execute(*pip, "wheel", *offline, "--wheel-dir", tmp_path, source)
@@ -56,6 +82,8 @@ def install(route, tmp_path):
     execute(python, "-m", "pip", "install", *offline, "--ignore-installed", package)
     shutil.rmtree(source)
     assert str(site) in execute(python, "-c", "import launcher; print(launcher.__file__)").out
+    version = execute(python, "-c", "from launcher.version import exact_version; print(exact_version())").out
+    assert version.strip() == exact_version(), "or pods would refuse the image"
     return python.with_name("launch")
 
 

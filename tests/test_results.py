@@ -102,6 +102,7 @@ def test_a_run_that_has_gone_on_offers_no_stale_result(run, world):
     assert (run / "model/adapter_model.safetensors").read_bytes() != before
 
 
+@pytest.mark.sweep
 def test_task_in_a_package_resumes_on_the_code_that_it_began_with():
     Path("mine").mkdir()
     Path("mine/__init__.py").touch()

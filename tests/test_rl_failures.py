@@ -32,6 +32,7 @@ def notes(run):
 
 
 @pytest.mark.slow
+@pytest.mark.sweep
 def test_a_run_that_can_learn_nothing_says_why_early(world):
     flat = [f"rl.reward={REWARDS}:constant", "train.steps=3"]
     run_together([planned(world, "cut", *flat, "rl.max_tokens=2"), planned(world, "flat", *flat, "rl.max_tokens=300")])
@@ -42,6 +43,7 @@ def test_a_run_that_can_learn_nothing_says_why_early(world):
 
 
 @pytest.mark.slow
+@pytest.mark.sweep
 def test_groups_with_equal_rewards_are_replaced_and_still_count_when_not(world):
     tiny.write_jsonl(Path("rows.jsonl"), [row | {"flat": at % 2} for at, row in enumerate(world.rows)])
     settings = ["data.path=rows.jsonl", f"rl.reward={REWARDS}:sometimes", "method=full"]

@@ -129,6 +129,7 @@ def test_windows_sinks_and_experts_sample_and_share_prompts(world, kind):
     assert curve(Path("run")) == pytest.approx(curve(rl_reference.replay(model, Path("run"))), abs=2e-4)
 
 
+@pytest.mark.sweep
 def test_users_see_rewards_in_evaluations_reports_and_cards(world):
     tiny.write_jsonl(Path("rows.jsonl"), [{"prompt": f"<script>{number}"} for number in range(8)])
     rewards = [f"rl.reward=launcher.check.rl_reward:high_tokens,{REWARDS}:slow_length", "rl.reward_weights=2,-0.5"]

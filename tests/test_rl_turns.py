@@ -121,6 +121,7 @@ def test_wrong_calls_are_told_to_the_model_and_a_tool_that_hangs_stops_the_run(w
         play(spec, calling("stuck", seconds=1000) + "<|im_end|>")
 
 
+@pytest.mark.sweep
 def test_a_template_whose_calls_cannot_be_read_is_refused(world):
     tools = f"rl.tools={REWARDS}:add"
     assert "has no way to write a tool call" in refused("prepare", *job(world, tools))

@@ -156,6 +156,7 @@ def test_six_ranks_on_two_nodes_under_zero2_with_offload(cluster, world):
 
 
 @slow
+@pytest.mark.sweep
 def test_fsdp_across_uneven_nodes_uses_every_gpu(cluster, faulty, unbroken):
     job = sbatch("-N2 --gpus=6", *faulty, ON_CPU, "strategy=fsdp", "train.steps=30", "output_dir=run")
     assert finish(job) == "COMPLETED", log(job)
@@ -339,6 +340,7 @@ def test_two_jobs_share_nodes_and_submit_stop_resume_and_after_work(cluster, fau
 
 @slow
 @pytest.mark.parametrize("command", ["sbatch", in_sweep("submit")])
+@pytest.mark.sweep
 def test_stages_run_as_one_job(command, cluster, world, tmp_path):
     arguments = [f"recipe={stages.write_recipe(tmp_path, world)}", ON_CPU, "output_dir=run"]
     if command == "sbatch":

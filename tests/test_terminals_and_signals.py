@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from support.commands import LAUNCH, TIMEOUT, call, launch, metrics, read_json, start, wait_until, write_only
+from support.commands import LAUNCH, TIMEOUT, call, execute, launch, metrics, read_json, start, wait_until, write_only
 
 pytestmark = pytest.mark.slow
 
@@ -156,6 +156,14 @@ def test_a_single_worker_is_reported_when_suspended_and_ended_when_frozen(held, 
     assert "is stuck in step 3" in told
     assert "It is frozen, or holds Python's lock" in told
     assert "in break_down" in Path("run/logs/rank-0.log").read_text()
+
+
+@pytest.mark.sweep
+def test_a_single_worker_that_freezes_is_ended_with_no_launcher_around_it(faulty):
+    """As a job's script or a pod starts it."""
+    write_only(*faulty, "hardware=cpu", "hardware.hang_timeout=10s", "task.args.fault=frozen", "output_dir=run")
+    execute("bash", "run/torchrun.sh", expect=1)
+    assert "is stuck in step 3" in launch("status", "run").out
 
 
 def test_run_trains_to_its_end_when_nobody_reads(faulty):

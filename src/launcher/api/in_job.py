@@ -2,7 +2,8 @@
 
 import os
 import shlex
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from launcher.api import stages
@@ -19,7 +20,7 @@ from launcher.run.replan import plan_smaller
 from launcher.run.summary import job_state
 from launcher.run.supervise import conclude
 from launcher.schedulers import scheduler_of
-from launcher.schedulers.base import RunningJob
+from launcher.schedulers.base import Allocation, RunningJob
 from launcher.spec.compose import compose, compose_stages, label
 from launcher.spec.layers import key_of
 from launcher.spec.schema import Spec
@@ -71,7 +72,7 @@ def _count_restart(folder: RunFolder, restarted: bool) -> dict[str, int]:
     if idle > _MOST_IDLE_RESTARTS:
         raise Refusal(
             f"the job was restarted {idle} times without getting past step {step}.",
-            "Give it more time, a longer hardware.slurm.grace, or a shorter checkpoint.every.",
+            "Give it more time, a longer grace, or a shorter checkpoint.every.",
         )
     return {"idle_restarts": idle, "began_at_step": step}
 
@@ -101,7 +102,7 @@ def _plan_stages(job: RunningJob, listed: Stages, inventory: Inventory, display:
     """Returns the first."""
     check_early(next(iter(listed.values())), inventory)
     listed = {name: job.as_allocated(spec, inventory) for name, spec in listed.items()}
-    folder = stages.write_all(listed, stages.prepared_plans(listed, inventory, display), "", with_job_scripts=True)
+    folder = stages.write_all(listed, stages.prepared_plans(listed, inventory, display), "", job.has_script)
     return folder, folder.plan()
 
 
@@ -124,27 +125,50 @@ def begin(job: RunningJob, run: str | None, overrides: list[str], surveys: str, 
             f"This trains {spec.model.name} on {', '.join(source.path or '' for source in spec.data.entries)}."
         )
     scheduler.check_path(folder.path)
-    restarted = job.is_restarted and folder.status().job == job.id
-    try:
+    with _noting_refusals(job, folder):
         allocation = job.allocation(surveys, spec.hardware)
-        counts = _count_restart(folder, restarted)
-        if listed:
-            folder, plan = _plan_stages(job, listed, allocation.inventory, display)
-        elif run or restarted or folder.stages():
-            plan = _plan_again(job, folder, allocation.inventory, restarted, display)
-        else:
-            plan = _plan_new(job, folder, spec, allocation.inventory, display)
+    is_planned = bool(run or folder.stages() or (job.is_restarted and folder.status().job == job.id))
+    folder = plan_attempt(job, folder, spec, listed, is_planned, allocation, display)
+    return [folder.path, allocation.head_address, allocation.port]
+
+
+@contextmanager
+def _noting_refusals(job: RunningJob, folder: RunFolder) -> Iterator[None]:
+    try:
+        yield
     except Refusal as refusal:
         if folder.status().job == job.id:
             folder.set_status(state="failed", failure=str(refusal))
         raise
+
+
+def plan_attempt(
+    job: RunningJob,
+    folder: RunFolder,
+    spec: Spec,
+    listed: Stages,
+    is_planned: bool,
+    allocation: Allocation,
+    display: Display,
+) -> RunFolder:
+    """Returns the folder, or that of the first of the `listed` stages, ready for its workers."""
+    restarted = job.is_restarted and folder.status().job == job.id
+    with _noting_refusals(job, folder):
+        counts = _count_restart(folder, restarted)
+        if listed:
+            folder, plan = _plan_stages(job, listed, allocation.inventory, display)
+        elif is_planned:
+            plan = _plan_again(job, folder, allocation.inventory, restarted, display)
+        else:
+            plan = _plan_new(job, folder, spec, allocation.inventory, display)
     with folder.claim("launcher", "workers"):
-        write_run(folder, plan, with_job_script=not (folder.path / scheduler.script_name).exists())
+        lacks_script = job.has_script and not (folder.path / scheduler_of(spec.hardware).script_name).exists()
+        write_run(folder, plan, with_job_script=lacks_script)
         folder.begin_attempt()
         folder.set_status(state="starting", job=job.id, after=None, **counts)
     display.plan(plan)
     display.say(f"\nRun folder: {folder.path}")
-    return [folder.path, allocation.head_address, allocation.port]
+    return folder
 
 
 def end(job: RunningJob, folder: RunFolder, signalled: bool, display: Display) -> str | None:
@@ -172,5 +196,6 @@ def end(job: RunningJob, folder: RunFolder, signalled: bool, display: Display) -
         folder.set_status(state="queued", job=job.id)
         display.say("The job goes back to the queue, and will go on from this checkpoint.")
         return "requeue"
-    display.say(f"Continue with: launch resume {shlex.quote(str(folder.path))}")
+    if job.has_script:
+        display.say(f"Continue with: launch resume {shlex.quote(str(folder.path))}")
     return "done"

@@ -7,7 +7,7 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from launcher.api import stages, submitting
+from launcher.api import remote, stages, submitting
 from launcher.api.display import Display
 from launcher.api.evaluating import evaluate_as_it_is, sets_length
 from launcher.api.overrides import Name, Overrides, as_overrides
@@ -18,7 +18,7 @@ from launcher.data.schema import DataFacts
 from launcher.errors import Refusal, RunFailed
 from launcher.files import local_path
 from launcher.plan.schema import Plan
-from launcher.run.create import check_unused, new_folder
+from launcher.run.create import check_unused, new_folder, write_plan
 from launcher.spec.compose import compose, compose_stages, label
 from launcher.spec.schema import Spec
 from launcher.tasks import kind_of
@@ -59,12 +59,15 @@ class Job:
         With `out`, it writes the generated files there, ready to run.
         """
         if out is None:
-            return plan_only(self.spec)
+            return remote.job_plan(self.spec, {}) if remote.is_remote(self.spec) else plan_only(self.spec)
         if self.stages:
             raise Refusal("--out writes one run, and a later stage's files depend on the results before it.")
         path = local_path("--out", out)
         check_unused(path, replace_plan=True)
         spec = self.spec.replace({"output_dir": str(path)})
+        if remote.is_remote(spec):
+            write_plan(new_folder(spec, ""), plan := remote.job_plan(spec, {}), with_job_script=True)
+            return plan
         plan = plan_only(with_results(spec, self.display.say, has_begun=False))
         unread = plan.model_copy(update={"data": None})  # the workers read the data as it is by then
         write_run(new_folder(plan.spec, ""), unread, with_job_script=plan.spec.hardware.is_cluster)
@@ -137,7 +140,14 @@ class Job:
         return evaluate_as_it_is(self.spec, self.display, self._sets_length).metrics
 
     def submit(self, after: Run | Name | None = None) -> Run:
-        """Send it to Slurm, to start once the run `after` has finished."""
+        """Send it to Slurm, to start once the run `after` has finished; or to Kubernetes."""
+        if remote.is_remote(self.spec):
+            if after:
+                raise Refusal(
+                    "--after is for Slurm, whose jobs can wait for each other.", "List the two as stages of one recipe."
+                )
+            self.display.plan(plan := remote.job_plan(self.spec, self.stages))
+            return Run(remote.submit(plan, self.stages, self.name, self.display).path, display=self.display)
         before = submitting.predecessor(os.fspath(after) if after else None)
         if self.stages:
             return Run(

@@ -18,6 +18,8 @@ from launcher.run.folder import RunFolder
 from launcher.run.results import with_result_warnings
 from launcher.run.resume import check_checkpoint
 from launcher.run.schedule import describe_extension
+from launcher.run.store import check_library
+from launcher.schedulers import scheduler_of
 from launcher.spec.schema import Spec
 from launcher.tasks import kind_of
 from launcher.tasks.earlier_runs import with_results, with_stand_ins
@@ -28,6 +30,8 @@ if TYPE_CHECKING:
 
 def inventory_here(spec: Spec) -> Inventory:
     """The devices to train on now. Whatever is refused here is refused before torch is imported."""
+    if not scheduler_of(spec.hardware).shares_files:
+        raise Refusal("the hardware is a cluster's, and this command trains on this machine.", "Use `launch submit`.")
     if (nodes := spec.hardware.node_count) > 1:
         raise Refusal(
             f"the {'allocation' if spec.hardware.nodes == 'auto' else 'hardware'} has {nodes} nodes, "
@@ -81,6 +85,8 @@ def prepared_plan(
     spec: Spec, inventory: Inventory, display: Display, begun: Plan | None = None, allow_changes: bool = False
 ) -> Plan:
     """Tokenise, plan, and only then fetch the weights. `begun` is for a resumed run."""
+    if spec.checkpoint.copy_to:
+        check_library(spec.checkpoint.copy_to)
     plan, prepared = _with_data(spec, inventory, display, begun, allow_changes)
     warnings = kind_of(plan.spec).fetch(plan.spec, prepared, has_begun=bool(begun))
     return with_result_warnings(plan.model_copy(update={"warnings": (*plan.warnings, *warnings)}))

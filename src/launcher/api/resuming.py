@@ -4,6 +4,7 @@ import shlex
 import sys
 from contextlib import ExitStack
 
+from launcher.api import remote
 from launcher.api.display import Display
 from launcher.api.planning import inventory_here, plan_to_go_on, write_run
 from launcher.api.stages import move_following, train_following
@@ -14,6 +15,7 @@ from launcher.hardware.inventory import Inventory, take_inventory
 from launcher.plan.schema import Plan
 from launcher.run import base_weights
 from launcher.run.checkpoints import newest_complete
+from launcher.run.copying import Copier
 from launcher.run.create import write_plan
 from launcher.run.folder import RunFolder
 from launcher.run.results import point_result_at
@@ -23,16 +25,13 @@ from launcher.run.summary import job_state
 from launcher.schedulers import enclosing_job, scheduler_of
 from launcher.spec.compose import compose
 from launcher.spec.layers import Override, key_of
+from launcher.spec.quantities import seconds
 from launcher.spec.schema import Spec
 from launcher.tasks import kind_of
 
 
-def _spec_to_go_on_with(
-    folder: RunFolder, old: Plan, overrides: list[Override], allow_changes: bool
-) -> tuple[Spec, list[str]]:
-    if "output_dir" in map(key_of, overrides):
-        raise Refusal("a run goes on in its own folder.", "To branch it, copy the folder and resume the copy.")
-    spec = compose(overrides, base=old.spec).replace({"output_dir": str(folder.path)})
+def checked_spec(folder: RunFolder, old: Plan, spec: Spec, allow_changes: bool) -> tuple[Spec, list[str]]:
+    """The one to go on with, where `spec` is what the user asks for; and what to tell them."""
     saved = newest_complete(folder)
     changes = check_overrides(old.spec, spec, saved.manifest(), allow_changes) if saved else []
     notes = [f"Changed {change}." for change in changes]
@@ -57,9 +56,17 @@ def _record_move(folder: RunFolder, old: Plan, spec: Spec, display: Display) -> 
 
 def resume(folder: RunFolder, overrides: list[Override], allow_changes: bool, no_start: bool, display: Display) -> None:
     old, status = folder.plan(), folder.status()
-    spec, notes = _spec_to_go_on_with(folder, old, overrides, allow_changes)
+    if "output_dir" in map(key_of, overrides):
+        raise Refusal("a run goes on in its own folder.", "To branch it, copy the folder and resume the copy.")
+    spec = compose(overrides, base=old.spec).replace({"output_dir": str(folder.path)})
+    if remote.is_remote(old.spec) or remote.is_remote(spec):
+        return remote.resume(folder, spec, list(map(key_of, overrides)), allow_changes, no_start, display)
+    spec, notes = checked_spec(folder, old, spec, allow_changes)
     if status.state == "finished" and folder.model.is_dir() and spec.train == old.spec.train:
         _record_move(folder, old, spec, display)
+        if spec.checkpoint.copy_to:
+            (copier := Copier(folder, spec.checkpoint.copy_to, display.say)).begin()
+            copier.finish(seconds(spec.hardware.hang_timeout))
         display.say(
             f"{folder.path} has finished its {folder.last_step()} steps. To train on, give a larger train.steps."
         )

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal
 
-from launcher.api import evaluating, exporting, resuming
+from launcher.api import evaluating, exporting, remote, resuming
 from launcher.api.display import Display
 from launcher.api.overrides import Name, Overrides, as_overrides
 from launcher.data.media.items import Attachment
@@ -17,6 +17,7 @@ from launcher.errors import Refusal
 from launcher.files import local_path
 from launcher.models.heads import head_of
 from launcher.plan.schema import Plan
+from launcher.run import store
 from launcher.run.checkpoints import Checkpoint, choose, result_choice
 from launcher.run.evaluation import Evaluation
 from launcher.run.folder import RunFolder
@@ -39,6 +40,13 @@ class Run:
         """By its path, or its name under ./runs. The folder of all stages is always the one whose turn it is."""
         self.display, self._named = display or Display(), RunFolder.existing(os.fspath(path))
         self._follows_stages = bool(self._named.stages()) and self._named.path.name != Path(path).name
+
+    @classmethod
+    def fetch(cls, url: str, output_dir: Name | None = None, *, display: Display | None = None) -> Run:
+        """From its `checkpoint.copy_to`, into `output_dir` or the folder that it had."""
+        run = cls(store.fetch(url, local_path("output_dir", output_dir) if output_dir else None), display=display)
+        run.display.say(f"The run at {url} is in {run.path}")
+        return run
 
     @property
     def folder(self) -> RunFolder:
@@ -72,7 +80,7 @@ class Run:
         allow_changes: bool = False,
         start: bool = True,
     ) -> Run:
-        """Go on from the last checkpoint: here, or in a new job if it ran under Slurm."""
+        """Go on from the last checkpoint: here, or in a new job if it ran in one."""
         resuming.resume(self.folder, as_overrides(overrides, hardware=hardware), allow_changes, not start, self.display)
         return self
 
@@ -82,17 +90,21 @@ class Run:
         if summary.state == "queued" and (job := folder.status().job):
             scheduler_of(self.plan().spec.hardware).cancel(job)
             folder.set_status(state="stopped")
-            say(f"Cancelled job {job}, which had not begun to train.")
+            say(f"Cancelled job {job}, which " + ("was waiting." if summary.step else "had not begun to train."))
             return summary.model_copy(update={"state": "stopped"})
         if summary.state not in _ACTIVE and not folder.is_in_use():
             raise Refusal(f"{folder.path} is not running: it is {summary.state}.")
         say("Asked the run to save a checkpoint after this step and stop.")
         while summary.state in _ACTIVE or folder.is_in_use():
             folder.request_stop()  # again and again, since an attempt that is only beginning clears it
+            if summary.place:
+                scheduler_of(self.plan().spec.hardware).ask_to_stop(folder.status().job or "")
             if not wait:
                 return summary
-            time.sleep(0.5)
+            time.sleep(3 if summary.place else 0.5)
             summary = self.status()
+            if summary.state == "queued" and summary.place:  # a pod was evicted in the meantime
+                return self.stop()
         resume = f" Continue with: launch resume {shlex.quote(str(self.path))}" if summary.state == "stopped" else ""
         say(
             f"The run failed: {summary.failure}"
@@ -201,6 +213,7 @@ class Run:
         self, checkpoint: str | int, changes: list[Override], free: tuple[str, ...] = BASE_KEYS
     ) -> tuple[Plan, Checkpoint]:
         """With the plan as `changes` have it, which may set only the `free` keys."""
+        remote.refuse_here(self.folder)
         plan = self.plan()
         if others := [key_of(each) for each in changes if not key_of(each).startswith(free)]:
             raise Refusal(f"{others[0]} cannot change what was trained.", "model.name can say where its base is now.")

@@ -25,7 +25,8 @@ def sweep_plans(
     plans = []
     for index, (name, spec) in enumerate(runs):
         try:
-            plan = make_plan(spec.replace({"output_dir": str(root / str(index))}))
+            copy = spec.checkpoint.copy_to and f"{spec.checkpoint.copy_to.rstrip('/')}/{index}"
+            plan = make_plan(spec.replace({"output_dir": str(root / str(index)), "checkpoint.copy_to": copy}))
         except Refusal as refusal:
             raise Refusal(
                 f"with {name}, {refusal.problem}", *refusal.details, "No run of the sweep was started."

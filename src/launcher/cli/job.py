@@ -5,14 +5,17 @@ from argparse import ArgumentParser, Namespace
 from contextlib import redirect_stdout
 
 from launcher.api import in_job
+from launcher.api.in_pods import run_pod
 from launcher.cli.display import Screen
 from launcher.cli.main import DONE, FAILED
+from launcher.errors import Refusal
 from launcher.run.folder import RunFolder
 from launcher.schedulers import require_job
+from launcher.schedulers.base import PodJob
 
 
 def add_options(parser: ArgumentParser) -> None:
-    parser.add_argument("step", choices=["size", "survey", "begin", "end"])
+    parser.add_argument("step", choices=["size", "survey", "begin", "end", "pod"])
     parser.add_argument("--script", help="the batch script, in case it must be submitted again")
     parser.add_argument("--run", help="the run folder, if it exists already")
     parser.add_argument("--requeue", action="store_true", help="Slurm has warned that the job's time is ending")
@@ -20,6 +23,10 @@ def add_options(parser: ArgumentParser) -> None:
 
 def run(options: Namespace) -> int:
     job = require_job()
+    if isinstance(job, PodJob) != (options.step == "pod"):
+        raise Refusal(f"`launch job {options.step}` is for another scheduler's jobs.")
+    if isinstance(job, PodJob):
+        return run_pod(job, Screen())
     with redirect_stdout(sys.stderr):
         if options.step == "survey":
             lines: list[object] = [job.survey()]

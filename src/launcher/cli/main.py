@@ -24,10 +24,11 @@ COMMANDS = {
     "rehearse": ("KEY=VALUE…", "Run the planned strategy for a few steps on CPU, with a shrunken model."),
     "prepare": ("KEY=VALUE…", "Fetch the model and tokenise the data, so that the run needs no network."),
     "data": ("KEY=VALUE…", "Show what will be trained on."),
-    "submit": ("KEY=VALUE…", "Plan, fetch, and send the job to Slurm."),
-    "resume": ("RUN [KEY=VALUE…]", "Continue a run, on other hardware if given."),
+    "submit": ("KEY=VALUE…", "Plan, fetch, and send the job to Slurm or Kubernetes."),
+    "resume": ("RUN [KEY=VALUE…]", "Continue a run or its copy at a URL, on other hardware if given."),
     "runs": ("[FOLDER]", "List runs."),
     "status": ("RUN", "Show how a run is doing."),
+    "logs": ("RUN", "Print a run's log, from its folder or its pod."),
     "stop": ("RUN", "Save a checkpoint and stop."),
     "report": ("RUN…", "Write one HTML page with curves, placement and the plan."),
     "eval": ("[RUN] [KEY=VALUE…]", "Score a run, or a model as it is. With --compare, before and after."),
@@ -40,7 +41,7 @@ COMMANDS = {
     "keys": ("[PREFIX]", "List the keys that can be set."),
     "fork": ("RECIPE NAME", "Copy a recipe to ./recipes/NAME.yaml."),
     "completion": ("[bash|zsh]", "Print the shell's completion set-up."),
-    "job": ("STEP [KEY=VALUE…]", "The steps that a Slurm batch script runs."),
+    "job": ("STEP [KEY=VALUE…]", "What a batch script or a pod runs."),
 }
 _VERBS = ("resume", "export", "sample", "stop", "fork", "submit", "report", "check", "import")
 _STARTING_RUNS = ("train", "resume", "submit")

@@ -26,7 +26,8 @@ def run(options: Namespace) -> None:
         "state": summary.state,
         "stages": ", ".join(f"{each.path.name} {summarise(each).state}" for each in folder.stages()),
         "suspended": summary.suspended and f"to go on: kill -CONT {' '.join(map(str, summary.suspended))}",
-        "Slurm job": summary.job,
+        "job": summary.job,
+        "run folder": summary.place,
         "model": f"{summary.model} ({summary.method}), {summary.strategy} on {summary.devices}",
         "progress": summary.progress or "no step yet",
         "eval loss": summary.eval_loss is not None and f"{summary.eval_loss:.4f} at step {summary.eval_step}",
@@ -35,8 +36,9 @@ def run(options: Namespace) -> None:
         "peak memory": summary.memory
         and f"{size(summary.memory[0])} predicted, {size(summary.memory[1])} measured ({summary.memory[2]})",
         "tokens/s": summary.speed and summary.speed[0] and "{:,.0f} predicted, {:,.0f} measured".format(*summary.speed),
-        "checkpoints": ", ".join(each.path.name for each in reversed(list_checkpoints(folder))) or "none",
-        "result": summary.state == "finished" and str(folder.model),
+        "checkpoints": not summary.place
+        and (", ".join(each.path.name for each in reversed(list_checkpoints(folder))) or "none"),
+        "result": summary.state == "finished" and not summary.place and str(folder.model),
     }
     drawn = table("", "")
     for name, value in rows.items():

@@ -14,6 +14,8 @@ from launcher.errors import Refusal
 from launcher.units import GIB, MIB
 
 _DRIVER_SHARE = 0.015  # of the total that nvidia-smi shows, the driver keeps about this much
+ONLY_NVIDIA = "launch trains on NVIDIA cards and on CPUs, and not with ROCm."
+_AMD = re.compile(r"amd|radeon|instinct|^mi_?\d|^rx_?\d")
 _PACKAGING = re.compile(r"nvidia|geforce|sxm\d?|pcie|hbm\de?|\d+gb?|generation|workstation|server|edition")
 
 
@@ -48,8 +50,11 @@ def catalogue() -> dict[str, dict[str, Any]]:
 
 def catalogue_card(model: str, index: int, used_gib: float = 0.0) -> Card:
     entry = catalogue().get(model.lower())
+    if entry is None and _AMD.search(model.lower()):
+        raise Refusal(f"hardware.gpu_model={model} is an AMD card. {ONLY_NVIDIA}")
     if entry is None:
-        close = difflib.get_close_matches(model.lower(), catalogue(), n=3) or catalogue()
+        family = [key for key in catalogue() if key.startswith(f"{model.lower()}_")]
+        close = family or difflib.get_close_matches(model.lower(), catalogue(), n=3) or catalogue()
         raise Refusal(f"hardware.gpu_model={model} is not in the catalogue.", f"Choose from: {', '.join(close)}.")
     free = entry["mib"] * MIB * (1 - _DRIVER_SHARE) - used_gib * GIB
     return Card(
@@ -58,6 +63,7 @@ def catalogue_card(model: str, index: int, used_gib: float = 0.0) -> Card:
         free_bytes=max(0, int(free)),
         capability=entry["capability"],
         tflops=entry["tflops"],
+        unified=entry.get("unified", False),
     )
 
 
@@ -78,6 +84,8 @@ def recognise(name: str) -> str | None:
 
     Any further word, such as `Ti` or `Laptop`, makes it another card, unless it only names the brand or the packaging.
     """
+    if exact := next((key for key, entry in catalogue().items() if entry.get("also") == name), None):
+        return exact
     words, known = _words(name), {key: _words(entry["name"]) for key, entry in catalogue().items()}
     matches = [key for key, own in known.items() if own <= words and all(map(_PACKAGING.fullmatch, words - own))]
     return max(matches, key=lambda key: len(known[key]), default=None)

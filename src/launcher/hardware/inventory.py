@@ -1,18 +1,20 @@
 """What a run has to work with: the hardware keys, checked against the machine where it is at hand."""
 
 import os
+from pathlib import Path
 
 from pydantic import BaseModel
 
 from launcher.errors import Refusal
 from launcher.hardware import host
-from launcher.hardware.cards import Card, catalogue_card, recognise, relative_speeds
+from launcher.hardware.cards import ONLY_NVIDIA, Card, catalogue_card, recognise, relative_speeds
 from launcher.hardware.nvml import visible_cards
 from launcher.spec.schema import DeviceType, Hardware
 from launcher.units import GIB, counted, size
 
 ASSUMED_CARD = "a100_40gb"
 MOST_RANKS = 4096
+_ROCM_DEVICE = Path("/dev/kfd")
 _ASSUMED_RAM = 64 * GIB
 # Below these shares of the best card's, a card would limit the others more than help them.
 _LEAST_MEMORY, _LEAST_SPEED = 0.3, 0.15
@@ -92,6 +94,8 @@ def take_inventory(hardware: Hardware, *, to_run_here: bool, elsewhere: bool = F
         return _cpu_inventory(hardware, count or 1, local)
     cards = visible_cards()
     if hardware.device_type == "auto" and not (cards or hardware.gpu_model or hardware.gpu_ids):
+        if _ROCM_DEVICE.exists():
+            raise Refusal(f"this machine's GPUs are AMD's. {ONLY_NVIDIA}", "To train on its CPU, use hardware=cpu.")
         found = _cpu_inventory(hardware, count or 1, local)
         return found.model_copy(update={"warnings": ("No GPU is visible, so this runs on the CPU.",)})
     chosen = _choose(cards, hardware, count)
@@ -108,6 +112,7 @@ def take_inventory(hardware: Hardware, *, to_run_here: bool, elsewhere: bool = F
     seen = ", ".join(f"{card.index} ({card.name})" for card in cards)
     raise Refusal(
         f"the hardware asks for {wanted}, and this machine shows {counted(len(cards), 'GPU')}{seen and ': ' + seen}.",
+        f"Its GPUs are AMD's. {ONLY_NVIDIA}" if not cards and _ROCM_DEVICE.exists() else "",
         "It will not be run on fewer devices, or on the CPU, without being asked.",
         "Use hardware=auto for what is here, hardware=2cpu to try a strategy, or `launch plan` to plan for elsewhere.",
     )
@@ -188,7 +193,8 @@ def _catalogue_inventory(hardware: Hardware, count: int) -> Inventory:
         assumptions = [f"The GPUs are not at hand, so each is taken to be an {cards[0].name}. Set hardware.gpu_model."]
     if not hardware.host_ram_gib:
         assumptions.append("Host RAM suffices. Set hardware.host_ram_gib to have it checked.")
-    node = Node(ranks=count, cards=cards, ram_bytes=stated_ram(hardware))
+    unified = cards[0].free_bytes if cards[0].unified else None
+    node = Node(ranks=count, cards=cards, ram_bytes=stated_ram(hardware, unified))
     return Inventory(
         device_type="cuda", nodes=(node,) * hardware.node_count, at_hand=False, assumptions=tuple(assumptions)
     )

@@ -77,12 +77,13 @@ def make_plan(spec: Spec, inventory: Inventory, facts: Facts) -> Plan:
         host_peak_bytes=sum(fit.host_parts.values()),
         host_capacity_bytes=fit.host_capacity,
         disk_bytes=fit.memory.disk(_checkpoints_on_disk(spec), fit.host_capacity),
+        checkpoint_bytes=round(fit.memory.checkpoint_bytes),
         least_bytes=search.least_memory(spec, inventory, fit),
         **forecast(spec, inventory, search.step_of(spec, inventory, fit), facts.rows),
         model=workload.facts,
         data=workload.data,
         reasons={"precision": precision_reason, **explain(spec, fit), **of_fp8, **workload.reasons},
-        assumptions=(*inventory.assumptions, *facts.assumptions, *workload.assumptions, *assumed(inventory, fit)),
+        assumptions=(*inventory.assumptions, *facts.assumptions, *workload.assumptions, *assumed(spec, inventory, fit)),
         warnings=(*warnings, *workload.warnings, *warnings_for(spec, inventory, fit)),
         variations=(*variations(spec, fit), *workload.variations),
         environment=worker_environment(spec, inventory),
@@ -94,7 +95,8 @@ def _checkpoints_on_disk(spec: Spec) -> int:
     """The old ones are removed only once a new one is whole."""
     if spec.checkpoint.every == "never" and not spec.checkpoint.keep_best:
         return 1
-    return spec.checkpoint.keep + (1 if spec.checkpoint.keep_best else 0) + 1
+    being_copied = 1 if spec.checkpoint.copy_to else 0
+    return spec.checkpoint.keep + (1 if spec.checkpoint.keep_best else 0) + being_copied + 1
 
 
 def _with_fewer_ranks(spec: Spec, inventory: Inventory, workload: Workload) -> tuple[Inventory, Fit] | None:

@@ -8,6 +8,7 @@ from launcher.hardware.inventory import Inventory
 from launcher.kernels.attention_choice import lacks_faster_version
 from launcher.plan.environment import worker_threads
 from launcher.plan.estimate.memory import IMBALANCE
+from launcher.plan.estimate.rates import network_rate
 from launcher.plan.fit import Fit
 from launcher.spec.schema import Spec
 
@@ -60,7 +61,10 @@ def explain(spec: Spec, fit: Fit) -> dict[str, str]:
     }
 
 
-def assumed(inventory: Inventory, fit: Fit) -> Iterator[str]:
+def assumed(spec: Spec, inventory: Inventory, fit: Fit) -> Iterator[str]:
+    if len(inventory.nodes) > 1 and not spec.hardware.network_gbit:
+        gbit = network_rate(spec, inventory) * 8 / 1e9
+        yield f"Each node's network carries {gbit:,.0f} Gbit/s. Set hardware.network_gbit, as the layout follows it."
     if fit.traced.flash and lacks_faster_version(inventory.cards[0].capability[0]):
         yield "Attention runs on FlashAttention 2. This card has a faster kernel: pip install --pre flash-attn-4"
     if fit.layout.mesh.expert > 1:

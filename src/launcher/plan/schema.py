@@ -137,6 +137,11 @@ class Plan(Frozen):
     environment: dict[str, str]
     changes_allowed_at: int = 0
     """The user chose to go on from checkpoints up to this step although the data or the precision changed."""
+    resumed_with: tuple[str, ...] = ()
+    """For a job whose checkpoints this machine cannot see: the keys that resumes have changed. The job checks them."""
+    allows_changes: bool = False
+    """Whether the last of those had `--allow-changes`."""
+    checkpoint_bytes: int = 0
     spec: Spec
 
     def cost_of(self, seconds: float) -> float | None:

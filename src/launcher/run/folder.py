@@ -29,14 +29,14 @@ class Status(BaseModel):
     state: State = "planned"
     steps: int | None = None
     job: str | None = None
-    """The Slurm job that last had this run."""
+    """The job that last had this run."""
     job_folder: str | None = None
     """Where that job trains. A copy of the folder is not that job's."""
     after: str | None = None
     """The run that must finish before this one starts."""
     began_at_step: int = 0
     idle_restarts: int = 0
-    """How often in a row Slurm has restarted the job from the same step."""
+    """How often in a row the scheduler has restarted the job from the same step."""
     failure: str | None = None
 
 

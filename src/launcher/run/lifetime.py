@@ -6,6 +6,10 @@ import signal
 SUPERVISOR = "LAUNCH_SUPERVISOR"
 """Set by a process that has locked the run folder and begun the attempt, so that the workers do not."""
 
+NODE = "LAUNCH_NODE"
+"""Which of the plan's nodes this is, where the job knows."""
+WATCHED = "LAUNCH_WATCHED"
+"""Set by a process that notices a frozen worker."""
 STANDBY, PATH_BYTES = "standby:", 4096
 """In place of a run folder: each worker reads that from its standard input, in so many bytes, once it has imported."""
 _PR_SET_PDEATHSIG = 1

@@ -1,5 +1,6 @@
 """Steps in words: the same plain line in logs, under Slurm and off a terminal."""
 
+import re
 from collections import deque
 from typing import Any
 
@@ -39,3 +40,14 @@ class Pace:
         extras += f"  busiest expert {last['expert_imbalance']:.1f}x" if "expert_imbalance" in last else ""
         extras += "  skipped: fp16 overflow" if last.get("skipped") else ""
         return f"step {last['step']}/{self.total_steps}  {self.summary()}{extras}"
+
+
+def read_lines(log: str) -> dict[str, Any]:
+    """A `Summary`'s fields, from the lines that `Pace.line` wrote to a log."""
+    found: dict[str, Any] = {}
+    for line in re.finditer(r"(?m)^step (\d+)/(\d+)  .*", log):
+        found |= {"step": int(line[1]), "steps": int(line[2]), "progress": line[0]}
+        for name, value in re.findall(r"  ((?:eval )?(?:loss|reward)) (\S+)", line[0]):
+            found[name.replace(" ", "_")] = float(value)
+            found |= {"eval_step": int(line[1])} if name.startswith("eval") else {}
+    return found

@@ -16,6 +16,7 @@ from pathlib import Path
 from launcher.errors import Refusal, first_line
 from launcher.plan.schema import Plan
 from launcher.run.folder import RunFolder
+from launcher.run.lifetime import NODE
 from launcher.spec.quantities import seconds
 from launcher.terminal import printable
 from launcher.units import duration
@@ -54,8 +55,9 @@ class RollCall:
         self.host = os.environ.get("SLURMD_NODENAME") or socket.gethostname()
         self.patience = seconds(plan.spec.hardware.start_timeout)
         self.deadline = time.monotonic() + self.patience
-        # Under Slurm the plan already says which node is which.
-        self.number = int(os.environ["SLURM_NODEID"]) if plan.hosts and "SLURM_NODEID" in os.environ else None
+        # In a job the plan already says which node is which.
+        known = os.environ.get(NODE) or os.environ.get("SLURM_NODEID")
+        self.number = int(known) if plan.hosts and known else None
 
     def answer(self) -> int:
         server = None if self.number else _listen(self.head, self.port)

@@ -15,7 +15,7 @@ from launcher.plan.environment import LAUNCHER_VARIABLES, worker_environment, wo
 from launcher.render.scripts import Workers, torchrun_script
 from launcher.run.create import this_installation
 from launcher.run.folder import RunFolder
-from launcher.run.lifetime import PATH_BYTES, STANDBY, SUPERVISOR, die_with_parent
+from launcher.run.lifetime import PATH_BYTES, STANDBY, SUPERVISOR, WATCHED, die_with_parent
 from launcher.spec.schema import Spec
 
 Process = subprocess.Popen[bytes]
@@ -25,7 +25,7 @@ def start_script(arguments: list[str], output: IO[bytes], stdin: int = subproces
     environment = {name: value for name, value in os.environ.items() if not LAUNCHER_VARIABLES.fullmatch(name)}
     return subprocess.Popen(
         ["bash", *arguments],
-        env=environment | {SUPERVISOR: str(os.getpid())},
+        env=environment | {SUPERVISOR: str(os.getpid()), WATCHED: "1"},
         stdin=stdin,
         stdout=output,
         stderr=subprocess.STDOUT,

@@ -1,6 +1,8 @@
 """How a run is doing, from its folder."""
 
 import json
+import re
+import shlex
 import socket
 from itertools import islice
 from typing import Any
@@ -11,7 +13,7 @@ from launcher.run.failure import diagnose
 from launcher.run.folder import RunFolder
 from launcher.run.journal import Tail, count_true, newest_first
 from launcher.run.liveness import is_suspended
-from launcher.run.progress import RECENT_STEPS, Pace
+from launcher.run.progress import RECENT_STEPS, Pace, read_lines
 from launcher.run.records import read_records
 from launcher.schedulers import scheduler_of
 from launcher.schedulers.base import JobState
@@ -46,6 +48,8 @@ class Summary(BaseModel):
     speed: tuple[float | None, float] | None = None
     """Tokens a second, predicted and measured."""
     failure: str | None
+    place: str | None = None
+    """Where the run folder is, for a job that shares no files with this machine."""
     suspended: tuple[int, ...] = ()
     """The process ids of workers on this machine that are suspended."""
 
@@ -89,14 +93,44 @@ def job_state(folder: RunFolder) -> JobState | None:
     return scheduler_of(folder.plan().spec.hardware).state(folder.status().job)
 
 
+def _from_afar(folder: RunFolder, summary: Summary) -> Summary:
+    """An ending is noted here, since the scheduler forgets its jobs."""
+    plan, status = folder.plan(), folder.status()
+    scheduler = scheduler_of(plan.spec.hardware)
+    found: dict[str, Any] = {"place": scheduler.place_of(plan, folder.path)}
+    if report := status.job and scheduler.report(status.job):
+        has_ended, here = report.state not in ("queued", "running"), f"launch resume {shlex.quote(str(folder.path))}"
+        failure = re.sub(r"launch resume /\S+", lambda _: here, report.text) if report.state == "failed" else None
+        found |= {
+            "state": report.state,
+            "failure": failure,
+            "job": f"{status.job}: {'ended' if has_ended else report.text}",
+        }
+        found |= read_lines(report.log)
+        if has_ended and status.state != report.state:
+            folder.set_status(state=report.state, failure=failure)
+    elif status.state == "queued":
+        found |= {
+            "state": "failed",
+            "failure": f"job {status.job} has been deleted. `launch resume` goes on from its last checkpoint.",
+        }
+    return summary.model_copy(update=found)
+
+
 def summarise(folder: RunFolder) -> Summary:
+    if scheduler_of(folder.plan().spec.hardware).shares_files:
+        return _from_folder(folder, has_workers=True)
+    return _from_afar(folder, _from_folder(folder, has_workers=False))
+
+
+def _from_folder(folder: RunFolder, has_workers: bool) -> Summary:
     plan, status = folder.plan(), folder.status()
     lines = list(islice(newest_first(folder.metrics_file), RECENT_STEPS))[::-1]
     state, failure = status.state, status.failure
-    job = scheduler_of(plan.spec.hardware).state(status.job)
+    job = job_state(folder) if has_workers else None
     if job and not job.is_running:
         state = "queued"
-    elif not job and not folder.is_in_use():
+    elif has_workers and not job and not folder.is_in_use():
         # The job may have ended, and written its last status, since that was read.
         status = folder.status()
         state, failure = status.state, status.failure

@@ -25,6 +25,7 @@ def require_job() -> RunningJob:
     job = enclosing_job()
     if job is None:
         raise Refusal(
-            "`launch job` runs inside a Slurm job.", "Use `launch submit`, or `sbatch scripts/slurm/multinode.sh`."
+            "`launch job` runs inside a scheduler's job.",
+            "Use `launch submit`, or `sbatch scripts/slurm/multinode.sh`.",
         )
     return job

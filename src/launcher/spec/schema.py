@@ -11,6 +11,7 @@ from launcher.objectives import Objective, objectives
 from launcher.optimizers import Optimizer, optimizers
 from launcher.settings import Count, Expects, Index, NonNegative, Positive, Section, Share, Text
 from launcher.spec.conventions import CONVENTIONS, Convention, ConventionName
+from launcher.spec.kubernetes import Kubernetes
 from launcher.spec.quantities import Interval, Time, Warmup, warmup_steps
 
 RECIPE_FORMAT = 1
@@ -57,6 +58,7 @@ Word = Annotated[str, Field(pattern=r"^[\w.,:&|*+@/()\[\]-]+$"), Expects("a name
 WallTime = Annotated[
     str, Field(pattern=r"^(\d+-)?\d+(:\d\d?){0,2}$"), Expects("a Slurm time such as 12:00:00 or 2-00:00:00")
 ]
+Url = Annotated[str, Field(pattern=r"^[a-z][a-z0-9+.-]*://.*[^/].*$"), Expects("an fsspec URL")]
 Directive = Annotated[str, Field(pattern=r"^-[^\n\r\x00]+$"), Expects("one sbatch option")]
 Encoding = Annotated[str, AfterValidator(_codec), Expects("auto, or an encoding such as utf-8, cp1250 or shift_jis")]
 Weights = Annotated[Text, AfterValidator(_pattern), Expects("a regular expression, first:N, last:N or spread:N")]
@@ -398,6 +400,8 @@ class Checkpoint(Section):
     """How many of the newest checkpoints stay."""
     keep_best: bool = False
     """Also save and keep the checkpoint with the lowest evaluation loss."""
+    copy_to: Url | None = None
+    """A store that gets each whole checkpoint and the result, such as `s3://bucket/run`, for `launch resume URL`."""
 
 
 class Memory(Section):
@@ -512,6 +516,7 @@ class Hardware(Section):
     hang_timeout: Time = "10min"
     """How long a rank may make no progress before the run is stopped. Loading and saving get six times this."""
     slurm: Slurm = Field(default_factory=Slurm)
+    kubernetes: Kubernetes = Field(default_factory=Kubernetes)
 
     @property
     def node_count(self) -> int:
@@ -519,7 +524,7 @@ class Hardware(Section):
 
     @property
     def is_cluster(self) -> bool:
-        return self.node_count > 1 or self.slurm != Slurm()
+        return self.node_count > 1 or self.slurm != Slurm() or self.kubernetes != Kubernetes()
 
 
 class Spec(Section):

@@ -14,6 +14,7 @@ from launcher.results.outputs import Outputs
 from launcher.results.weights import SavedTensors, persistent_buffers
 from launcher.run import base_weights, checkpoints
 from launcher.run.checkpoints import MANIFEST, Checkpoint, Counters, Manifest, checkpoint_path, file_check
+from launcher.run.copying import Copier
 from launcher.run.results import set_result_aside
 from launcher.train.strategies.base import Strategy
 from launcher.train.writer import BoundedWriter
@@ -32,6 +33,8 @@ class Checkpointer:
         """`outputs` runs the live model. A checkpoint keeps what it gives, for results to be held to."""
         self.strategy, self.fingerprint, self.note, self.outputs = strategy, fingerprint, note, outputs
         self.folder, self.group, self.plan = strategy.folder, strategy.group, strategy.plan
+        self.copier: Copier | None = None
+        """Rank 0's, where there is one."""
         self.frozen = base_weights.fingerprints(self.plan.spec)
 
     def _write(self, partial: Path, only_largest: bool) -> None:
@@ -80,9 +83,10 @@ class Checkpointer:
             if earlier := set_result_aside(self.folder):
                 self.note(f"The run has gone on from its earlier result, which is in {earlier} until it finishes.")
             publish_folder(partial, final)
-            checkpoints.prune(
-                self.folder, spec.checkpoint.keep, ([counters.best_step] if spec.checkpoint.keep_best else [])
-            )
+            best = counters.best_step if spec.checkpoint.keep_best else None
+            checkpoints.prune(self.folder, spec.checkpoint.keep, [best, self.copier.copying if self.copier else None])
+            if self.copier:
+                self.copier.wake()
         group.barrier()
 
     def _own_files(self, partial: Path) -> list[Path]:

@@ -4,6 +4,7 @@ import faulthandler
 import importlib
 import os
 import signal
+import subprocess
 import sys
 import time
 import traceback
@@ -17,7 +18,7 @@ from launcher.plan.schema import Plan
 from launcher.redact import redact
 from launcher.render.accelerate import check_accelerate_yaml
 from launcher.run.folder import RunFolder
-from launcher.run.lifetime import PATH_BYTES, STANDBY, SUPERVISOR, stop_signals
+from launcher.run.lifetime import PATH_BYTES, STANDBY, SUPERVISOR, WATCHED, die_with_parent, stop_signals
 from launcher.run.resume import refuse_to_overwrite
 from launcher.terminal import Unblocking, printable
 from launcher.train.watchdog import Watchdog
@@ -107,6 +108,9 @@ def _run(folder: RunFolder, plan: Plan, rank: int, console: Unblocking) -> int:
     watchdog = Watchdog(folder, plan, rank)
     if SUPERVISOR in os.environ:
         watchdog.record_start()
+    if plan.world_size == 1 and WATCHED not in os.environ:
+        command = [sys.executable, "-m", "launcher.run.sentinel", str(folder.path), str(os.getpid())]
+        subprocess.Popen(command, start_new_session=True, preexec_fn=die_with_parent)
     try:
         from launcher.train.worker import join, train
 

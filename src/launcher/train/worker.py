@@ -22,6 +22,7 @@ from launcher.plan.schema import Plan
 from launcher.render.deepspeed import INITIAL_SCALE_POWER
 from launcher.results.card import write_card
 from launcher.run.checkpoints import Checkpoint, Counters, checkpoint_path, choose, result_choice
+from launcher.run.copying import Copier
 from launcher.run.folder import RunFolder
 from launcher.run.results import remove_earlier_results, worse_than_untuned
 from launcher.run.resume import check_checkpoint
@@ -144,7 +145,7 @@ def _record_memory(folder: RunFolder, group: Group) -> None:
 
 
 def train_steps(
-    folder: RunFolder, plan: Plan, group: Group, watchdog: Watchdog, reporter: Reporter
+    folder: RunFolder, plan: Plan, group: Group, watchdog: Watchdog, reporter: Reporter, copier: Copier | None = None
 ) -> tuple[int, bool]:
     """Returns the step reached, and whether that is the last."""
     _check_agreement(group, watchdog, "plan.json", hashlib.sha256(folder.plan_file.read_bytes()).hexdigest())
@@ -163,6 +164,7 @@ def train_steps(
     watchdog.enter("loading", patience=SLOW_PHASES)
     strategy = make_strategy(plan, group, folder)
     checkpointer = Checkpointer(strategy, fingerprint, reporter.note, partial(kind.outputs, task, strategy))
+    checkpointer.copier = copier
     counters = Counters(loss_scale=2.0**INITIAL_SCALE_POWER if plan.precision == "fp16" else 1.0)
     changes = []
     if checkpoint := checkpointer.find():
@@ -256,7 +258,11 @@ def train(folder: RunFolder, plan: Plan, group: Group, watchdog: Watchdog, say: 
     reporter = Reporter(folder, say, group.is_first)
     if folder.evaluation_request.exists():
         return _evaluate_only(folder, plan, group, watchdog, reporter)
-    step, finished = train_steps(folder, plan, group, watchdog, reporter)
+    url = plan.spec.checkpoint.copy_to
+    if copier := Copier(folder, url, reporter.note) if url and group.is_first else None:
+        watchdog.enter("trying checkpoint.copy_to")
+        copier.begin()
+    step, finished = train_steps(folder, plan, group, watchdog, reporter, copier)
     group.barrier()
     if not group.is_first:
         return
@@ -271,3 +277,6 @@ def train(folder: RunFolder, plan: Plan, group: Group, watchdog: Watchdog, say: 
         told = f"Finished {step} steps. The result{whose} is in {folder.model}"
     folder.set_status(state="finished" if finished else "stopped")
     reporter.note(told, "ended", step=step)
+    if copier:
+        watchdog.enter("copying", patience=None)
+        copier.finish(watchdog.timeout)

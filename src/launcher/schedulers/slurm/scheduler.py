@@ -37,7 +37,7 @@ class SlurmScheduler(Scheduler):
 
     def submit(self, folder: Path, after_job: str | None) -> Submitted:
         job = commands.submit(folder / self.script_name, after_job)
-        return Submitted(job, folder / "logs" / f"slurm-{job}.out")
+        return Submitted(job, str(folder / "logs" / f"slurm-{job}.out"))
 
     def check_job(self, folder: Path) -> str | None:
         start = commands.expected_start(folder / self.script_name)

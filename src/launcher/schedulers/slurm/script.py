@@ -1,20 +1,17 @@
 """A run's `job.sbatch`, and `scripts/slurm/multinode.sh`, from one template."""
 
-import math
 import re
 import shlex
 from pathlib import Path
 
 from launcher.errors import Refusal
 from launcher.plan.schema import Plan
+from launcher.render.resources import cores_per_rank, ram_gib
 from launcher.render.scripts import render
 from launcher.spec.quantities import seconds
 from launcher.spec.schema import Slurm
-from launcher.units import GIB
 
 _TEMPLATE = "job.sbatch.j2"
-_CORES_PER_RANK, _CORES_PER_OFFLOADING_RANK = 4, 8
-_RAM_MARGIN = 1.25
 _GPU_OR_COUNT = re.compile(r"--(nodes|ntasks\S*|gres|gpus\S*|signal|output|no-requeue)\b|-[NnGo]")
 
 
@@ -35,14 +32,13 @@ def _directives(plan: Plan, folder: Path) -> list[str]:
                 f"hardware.slurm.directives has {extra}, which is derived from the plan.",
                 "Use hardware.nodes, hardware.devices_per_node, hardware.slurm.gpu_type and hardware.slurm.grace.",
             )
-    cores = _CORES_PER_RANK if plan.offload == "none" else _CORES_PER_OFFLOADING_RANK
     options = {
         "job-name": re.sub(r"[^\w.-]+", "-", folder.name, flags=re.ASCII),
         "nodes": plan.nodes,
         "gres": plan.device_type == "cuda" and ":".join(filter(None, ("gpu", site.gpu_type, str(ranks)))),
         "ntasks-per-node": 1,
-        "cpus-per-task": (site.cpus_per_device or cores) * ranks,
-        "mem": f"{site.memory_gib or math.ceil(plan.host_peak_bytes * _RAM_MARGIN / GIB) + 1}G",
+        "cpus-per-task": (site.cpus_per_device or cores_per_rank(plan)) * ranks,
+        "mem": f"{site.memory_gib or ram_gib(plan)}G",
         "time": site.time or plan.time_limit,
         **{name: getattr(site, name) for name in ("partition", "account", "qos", "constraint")},
         "output": f'"{str(folder).replace("%", "%%")}/logs/slurm-%j.out"',
