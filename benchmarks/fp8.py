@@ -36,7 +36,7 @@ def main() -> int:
             table.append(
                 (method, *(f"{each:.4f}" for each in (steps[0]["eval_loss_before"], *ends)), f"{gaps[-1]:+.2%}")
             )
-    print(markdown(["method", "before", "bf16", "FP8", "gap"], table))
+    print(markdown(["method", "before", "without FP8", "with it", "gap"], table))
     return int(max(map(abs, gaps)) > 0.01)
 
 

@@ -12,7 +12,8 @@ from test_experts import PEFT, SHAPES
 from launcher.check import reference, tiny
 from launcher.check.batch import run_together
 
-from support.commands import curve, metrics, plan, read_json, refused, write_only
+from support import rl
+from support.commands import curve, launch, metrics, plan, read_json, refused, write_only
 from support.models import on, train_all
 from support.sweep import sampled
 
@@ -113,6 +114,29 @@ def test_a_rank_whose_experts_never_get_a_token(world, models):
     assert {line["idle_experts"] for line in metrics("run")} == {0.5}
     name = "model.layers.0.mlp.experts.down_proj"
     torch.testing.assert_close(load_file("run/model/model.safetensors")[name][2:], trained.state_dict()[name][2:])
+
+
+@slow
+@pytest.mark.sweep
+def test_rollouts_references_shared_experts_and_answers(world, models):
+    shape = SHAPES["qwen3_moe"] | {"shared_expert_intermediate_size": 16, "vocab_size": 264}
+    tiny.save_model(Path("shared"), "qwen2_moe", **shape)
+    jobs = {
+        "grpo": rl.job(world, f"model.name={models / 'qwen3_moe'}", "method=full"),
+        "dpo": [*world.arguments, "model.name=shared", "method=full", "objective=dpo"],
+        "sft": [*world.arguments, "model.name=shared", "method=full", "eval.score=exact", "eval.max_tokens=6"],
+    }
+    layouts = {"alone": on("single"), "spread": LAYOUTS["2"]}
+    train_all(
+        Path(), {f"{name}-{layout}": [*job, *keys] for name, job in jobs.items() for layout, keys in layouts.items()}
+    )
+    assert rl.rollouts("grpo-spread") == rl.rollouts("grpo-alone")
+    for name in jobs:
+        assert curve(Path(f"{name}-spread")) == pytest.approx(curve(Path(f"{name}-alone")), rel=1e-3, abs=1e-4)
+    for layout in layouts:
+        launch("eval", f"sft-{layout}")
+    alone, spread = (read_json(f"sft-{layout}/evaluation.json")[0]["answers"] for layout in layouts)
+    assert spread == alone != []
 
 
 def test_the_planner_picks_it_where_it_is_faster():

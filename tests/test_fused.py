@@ -100,7 +100,7 @@ def test_fused_lora_equals_stock_peft(dropout):
 def test_a_fusion_that_differs_fails_or_is_slower_is_left_out(monkeypatch):
     fusion, backward = with_fusions(stock("llama")).fusions["norms"], norms._backward
     prove = partial(fusion.prove, CPU, torch.float32)
-    monkeypatch.setattr(fusion, "_seconds", lambda trial, on, device: 2.0 if on else 1.0)
+    monkeypatch.setattr(base, "device_seconds", lambda trial, device: trial() and (2.0 if fusion.on else 1.0))
     assert (prove(timed=True), fusion.on) == ("it takes 2.00 times as long as the plain path", False)
     monkeypatch.setattr(norms, "_backward", lambda *arguments: [each * 1.1 for each in backward(*arguments)])
     assert (prove(timed=False), fusion.on) == ("it differs from the plain path by 10.0%", False)

@@ -19,7 +19,7 @@ from typing import NamedTuple
 
 from launcher.api import in_job
 from launcher.api.display import Display
-from launcher.api.planning import plan_to_go_on
+from launcher.api.planning import plan_to_go_on, write_run
 from launcher.api.resuming import checked_spec
 from launcher.errors import Refusal, file_refusal
 from launcher.files import write_atomically
@@ -228,7 +228,7 @@ class _Head(_Node):
         refuse_to_overwrite(folder)
         with folder.claim("launcher", "workers"):
             plan, more = plan_to_go_on(folder, old, spec, allocation.inventory, order.allows_changes, self.display)
-            write_plan(folder, plan)
+            write_run(folder, plan)
             for later in folder.later_stages():
                 write_plan(later, later.plan().model_copy(update={"spec": later.plan().spec.replace(hardware)}))
             folder.set_status(state="stopped", job=self.job.id, idle_restarts=0, began_at_step=-1)

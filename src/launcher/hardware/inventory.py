@@ -94,10 +94,8 @@ def take_inventory(hardware: Hardware, *, to_run_here: bool, elsewhere: bool = F
         return _cpu_inventory(hardware, count or 1, local)
     cards = visible_cards()
     if hardware.device_type == "auto" and not (cards or hardware.gpu_model or hardware.gpu_ids):
-        if _ROCM_DEVICE.exists():
-            raise Refusal(f"this machine's GPUs are AMD's. {ONLY_NVIDIA}", "To train on its CPU, use hardware=cpu.")
         found = _cpu_inventory(hardware, count or 1, local)
-        return found.model_copy(update={"warnings": ("No GPU is visible, so this runs on the CPU.",)})
+        return found.model_copy(update={"warnings": ("No GPU is visible, so this runs on the CPU.", *_on_amd())})
     chosen = _choose(cards, hardware, count)
     models = [
         hardware.gpu_model[index % len(hardware.gpu_model)] for index in range(len(chosen) if hardware.gpu_model else 0)
@@ -112,10 +110,14 @@ def take_inventory(hardware: Hardware, *, to_run_here: bool, elsewhere: bool = F
     seen = ", ".join(f"{card.index} ({card.name})" for card in cards)
     raise Refusal(
         f"the hardware asks for {wanted}, and this machine shows {counted(len(cards), 'GPU')}{seen and ': ' + seen}.",
-        f"Its GPUs are AMD's. {ONLY_NVIDIA}" if not cards and _ROCM_DEVICE.exists() else "",
+        *(() if cards else _on_amd()),
         "It will not be run on fewer devices, or on the CPU, without being asked.",
         "Use hardware=auto for what is here, hardware=2cpu to try a strategy, or `launch plan` to plan for elsewhere.",
     )
+
+
+def _on_amd() -> tuple[str, ...]:
+    return (f"This machine has an AMD GPU. {ONLY_NVIDIA}",) if _ROCM_DEVICE.exists() else ()
 
 
 def _without_small_cards(cards: list[Card]) -> list[Card]:
