@@ -111,6 +111,7 @@ def test_a_run_of_the_second_release_keeps_its_8bit_state_and_exports(world, rel
     assert curve(Path("resumed")) == pytest.approx(curve(Path("run")), abs=1e-6)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("released", [SECOND_RELEASE], indirect=True)
 def test_a_released_run_keeps_its_split_its_tokens_and_its_classes(world, released):
     """Today it would hold out other rows, merge two classes, drop a third, and read 1.00 as 1."""

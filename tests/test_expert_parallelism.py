@@ -38,9 +38,7 @@ RUNS = sampled(
     [
         "qwen3_moe-full-2",
         "qwen3_moe-lora-2_recomputed",
-        "qwen3_moe-lora-2_context",
         "qwen3_moe-full-4_in_pairs",
-        "qwen3_moe-lora-4",
     ],
 )
 LARGE = ["model.name=Qwen/Qwen3-30B-A3B", "method=full", "data.max_length=4096", "train.global_batch_size=32"]
@@ -92,7 +90,9 @@ def test_checkpoints_move_between_layouts(runs, stock, world, models):
         "qwen3_moe-full-4_in_pairs": [*on("fsdp"), "parallel.expert=2"],
         "qwen3_moe-full-2": [*on("zero3"), "parallel.expert=auto"],
         "qwen3_moe-lora-4": [*on("fsdp"), "parallel.expert=1"],
+        "qwen3_moe-lora-2_recomputed": [*on("fsdp"), "parallel.expert=1"],
     }
+    moves = {name: layout for name, layout in moves.items() if name in RUNS}
     for name, layout in moves.items():
         shutil.copytree(runs / name, name, ignore=shutil.ignore_patterns("step-6", "model", "status.json"))
         write_only("resume", name, *layout)

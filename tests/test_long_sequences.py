@@ -40,7 +40,7 @@ CASES = {
     "odd-heads": ("odd_heads", "lora", [SPLIT, *on("ddp")]),
     "experts-and-sinks": ("gpt_oss", "full", [FULL, SPLIT, *on("fsdp"), *SAVINGS]),
 }
-SAMPLE = ["ddp", "two-groups", "tiled", "dpo", "odd-heads"]
+SAMPLE = ["ddp", "two-groups", "tiled", "dpo"]
 CASES = {name: CASES[name] for name in sampled(CASES, SAMPLE)}
 
 

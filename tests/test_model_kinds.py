@@ -23,7 +23,7 @@ from launcher.tasks.causal_lm.probe import Faults
 
 from support.commands import call, curve, metrics, plan, read_json
 from support.models import GATED_DELTA, on, save_multimodal, train_all
-from support.sweep import in_sweep
+from support.sweep import in_sweep, sampled
 
 slow = pytest.mark.slow
 RUNS = {
@@ -33,6 +33,7 @@ RUNS = {
     "qwen3_5-lora": [*on("zero3"), "memory.activation_checkpointing=true"],
     "qwen3_5-full": on("fsdp"),
 }
+RUNS = {name: RUNS[name] for name in sampled(RUNS, ["mistral3-lora", "qwen3_vl-lora", "qwen3_5-full"])}
 
 
 @pytest.fixture(scope="module")

@@ -21,6 +21,7 @@ from launcher.models.loading.load import load_mapped
 from launcher.models.loading.place import Placement
 
 from support.commands import launch, refused
+from support.sweep import in_sweep
 
 
 def mapped_ranges(file):
@@ -129,7 +130,7 @@ class Hub(http.server.BaseHTTPRequestHandler):
     ("argument", "told"),
     [
         ("recipe=qlora_llama7b", "Accept its licence at https://huggingface.co/meta-llama/Llama-2-7b-hf"),
-        ("model.name=no/such", "Check the spelling"),
+        in_sweep("model.name=no/such", "Check the spelling"),
     ],
 )
 def test_gated_or_missing_model_says_how_to_get_it(argument, told, tmp_path):

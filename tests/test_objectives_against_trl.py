@@ -16,12 +16,14 @@ from launcher.optimizers.muon import orthogonalised
 from support.commands import call, curve, metrics, plan, refused, write_only
 from support.models import on, train_all
 from support.objectives import plain_curve
+from support.sweep import sampled
 
 pytestmark = pytest.mark.slow
 
 CLASSES, STEPS = ["spam", "ham", "eggs"], 3
 MUON = ["train.optimizer=muon", "train.steps=4", "train.decay_steps=4", "checkpoint.every=never", "eval.every=never"]
 OBJECTIVES = {"orpo": "full", "kto": "lora", "reward": "lora", "classify": "lora"}
+MOVED = sampled(OBJECTIVES, ["orpo", "classify"])
 
 VARIANTS = {
     "ipo": ["objective=ipo", "ipo.beta=0.5"],
@@ -74,14 +76,15 @@ def runs(once, world):
             ]
             cases[name] = [*job, start, "method=full", *one_batch, *on("single")]
             cases[f"{name}-muon"] = [*job, f"method={method}", *MUON, *on("single")]
-            split = ["parallel.context=2"] if name in ("orpo", "reward") else []
-            cases[f"{name}-moved"] = [*job, f"method={method}", *MUON, "train.steps=2", *on("fsdp"), *split]
+            if name in MOVED:
+                split = ["parallel.context=2"] if name in ("orpo", "reward") else []
+                cases[f"{name}-moved"] = [*job, f"method={method}", *MUON, "train.steps=2", *on("fsdp"), *split]
         for name, settings in VARIANTS.items():
             cases[name] = [*world.arguments, *settings, "method=full", *one_batch * (name != "smoothed"), *on("single")]
         train_all(folder, cases)
-        for name in OBJECTIVES:
+        for name in MOVED:
             write_only("resume", folder / f"{name}-moved", *on("single"), "parallel.context=1", "train.steps=4")
-        run_together([folder / f"{name}-moved" for name in OBJECTIVES])
+        run_together([folder / f"{name}-moved" for name in MOVED])
 
     return once("more_objectives", make)
 
@@ -137,7 +140,7 @@ def test_classification_equals_transformers(runs, world):
     assert curve(runs / "classify") == pytest.approx(curve(expected), abs=1e-4)
 
 
-@pytest.mark.parametrize("objective", OBJECTIVES)
+@pytest.mark.parametrize("objective", MOVED)
 def test_muon_gives_one_curve_alone_under_fsdp_and_across_a_resume(objective, runs):
     alone, moved = runs / f"{objective}-muon", runs / f"{objective}-moved"
     assert "Going on from step 2" in (moved / "events.jsonl").read_text()

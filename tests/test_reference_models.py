@@ -28,6 +28,7 @@ CASES = [
 ]
 CASES += [("kl", "full", "zero2"), ("dpo", "lora", "zero2")]
 CASES = sampled(CASES, [("kl", "full", "fsdp"), ("kl", "lora", "zero3"), ("dpo", "lora", "ddp")])
+AFTER_SFT = sampled(["ddp", "fsdp"], ["fsdp"])
 NEW_TOKENS = ["model.chat_template=chatml", "model.add_tokens=<|im_start|>,<|im_end|>"]
 
 
@@ -51,7 +52,7 @@ def runs(once, world):
         write(first)
         second = {
             f"after-{each}": ["objective=dpo", f"model.adapter={folder / 'sft'}", "lora.r=99", f"strategy={each}"]
-            for each in ("ddp", "fsdp")
+            for each in AFTER_SFT
         }
         write(second | {"after-tokens": [OBJECTIVES["kl"], f"model.adapter={folder / 'tokens'}"]})
 
@@ -78,7 +79,7 @@ def test_a_named_reference(runs, world):
     assert curve(runs / "named") == pytest.approx(expected, abs=1e-4)
 
 
-@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+@pytest.mark.parametrize("strategy", AFTER_SFT)
 def test_dpo_after_sft_takes_the_sft_adapter_as_its_reference(strategy, runs, world):
     model = PeftModel.from_pretrained(reference.load(world.model), runs / "sft/model", is_trainable=True).eval()
     assert curve(runs / f"after-{strategy}") == pytest.approx(

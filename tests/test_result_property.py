@@ -27,14 +27,14 @@ CHOICES = {
     "head": ["sft", "sft", "classify", "sft", "reward"],
     "architecture": ["llama", "qwen3", "gemma2", "gpt2", "mixtral", "gpt_oss"],
 }
-COUNT = 90 if IS_SWEEP else 12
+COUNT = 90 if IS_SWEEP else 6
 ROWS = [row | {"label": "ab"[at % 2]} for at, row in enumerate(tiny.rows(6))]
 ROWS[0]["response"] += " <tea>"
 FIELDS = {"sft": ("prompt", "response"), "reward": ("prompt", "chosen", "rejected"), "classify": ("text", "label")}
 
 
 def cases():
-    """Each choice is dealt from a shuffled deck, so that a dozen cases have every one of them."""
+    """Each choice is dealt from a shuffled deck, so that a few cases have every one of them."""
     # The checkpoint has a tied pair under one name, and the starting adapter has older values under both.
     yield dict(zip(CHOICES, ("lora", True, True, "attention", "resized", "sft", "llama"), strict=True))
     chance, decks = random.Random(0), {name: [] for name in CHOICES}

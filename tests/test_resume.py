@@ -68,7 +68,9 @@ def assert_same(resumed, unbroken, tolerance):
 
 
 @pytest.mark.parametrize(
-    ("before", "after"), [("fsdp", on("single")), in_sweep("single", on("zero3")), ("zero2", on("fsdp", 3))], ids=str
+    ("before", "after"),
+    [("fsdp", on("single")), in_sweep("single", on("zero3")), in_sweep("zero2", on("fsdp", 3))],
+    ids=str,
 )
 def test_resume_on_another_layout_through_the_real_command(before, after, real_run, tmp_path):
     moved = cut_after_step_3(real_run(before), tmp_path / "moved here")
@@ -96,7 +98,7 @@ CASES = {
     "zero3-to-zero1": ([*FULL, *on("zero3")], on("zero1"), 1e-4),
     "bf16-fsdp-to-zero3": ([*BF16, *on("fsdp")], on("zero3"), 0.03),
 }
-SAMPLE = ["single", "bf16-zero3", "fp16-ddp", "8bit-fsdp", "offload-zero2", "dropout", "qlora-zero3-to-fsdp"]
+SAMPLE = ["single", "bf16-zero3", "fp16-ddp", "8bit-fsdp", "dropout", "qlora-zero3-to-fsdp"]
 SAMPLE += ["8bit-ddp", "qlora-ddp-to-single"]  # other tests read their checkpoints
 CASES = {name: CASES[name] for name in sampled(CASES, SAMPLE)}
 

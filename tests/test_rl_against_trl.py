@@ -15,6 +15,7 @@ from launcher.rl.drawing import draw
 
 from support.commands import curve, metrics, write_only
 from support.rl import planned
+from support.sweep import in_sweep
 
 pytestmark = pytest.mark.slow
 STEPS, PROMPTS = 3, 3
@@ -128,7 +129,7 @@ def test_distillation(runs, world, name):
     assert_same(runs / name, trainer, world)
 
 
-@pytest.mark.parametrize(("student_rows", "teacher_rows"), [(259, 320), (320, 259)])
+@pytest.mark.parametrize(("student_rows", "teacher_rows"), [(259, 320), in_sweep(320, 259)])
 def test_a_teacher_may_pad_its_vocabulary_differently(world, student_rows, teacher_rows):
     student = tiny.save_model(Path("student").absolute(), vocab_size=student_rows)
     teacher = tiny.save_model(Path("teacher").absolute(), seed=1, vocab_size=teacher_rows)
