@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 import socket
@@ -50,6 +51,10 @@ def pytest_collection_modifyitems(config, items):
     if left_out := [item for item in items if item.get_closest_marker("sweep") and not IS_SWEEP]:
         config.hook.pytest_deselected(items=left_out)
         items[:] = [item for item in items if item not in left_out]
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would walk the libraries' objects, for a third of a second
 
 
 @pytest.fixture(autouse=True)

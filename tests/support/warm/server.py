@@ -82,13 +82,23 @@ def run(command):
         runpy.run_path(command[0], run_name="__main__")
 
 
+def spare_forks_the_libraries():
+    """Two things take seconds in a fork, only because it holds every library."""
+    # A collection would write to each of their objects, and so copy its page.
+    gc.freeze()
+    gc.freeze = gc.unfreeze = lambda: None
+    # torchrun labels its events through `inspect.stack`, which searches every module for each frame.
+    rendezvous = importlib.import_module("torch.distributed.elastic.rendezvous.dynamic_rendezvous")
+    rendezvous.get_method_name = lambda depth=2: ""
+
+
 def serve(descriptor):
     die_with_parent()
     inherited = inheritance()
     gc.disable()
     for name in LIBRARIES:
         importlib.import_module(name)
-    gc.freeze()
+    spare_forks_the_libraries()
     gc.enable()
     with next_connection(socket.socket(fileno=descriptor)) as connection:
         message, descriptors, *_ = socket.recv_fds(connection, 2**20, 3 + len(NAMESPACES))
