@@ -21,6 +21,7 @@ from launcher.spec.compose import compose
 from support.commands import call, curve, execute, launch, metrics, plan, read_json, write_only
 from support.data_files import lines, save
 from support.releases import RELEASE, SECOND_RELEASE
+from support.sweep import in_sweep
 
 pytestmark = pytest.mark.slow
 both_releases = pytest.mark.parametrize("released", [RELEASE, SECOND_RELEASE], indirect=True)
@@ -141,8 +142,7 @@ def test_their_recipes_compose_and_their_guides_task_plans(released):
     assert (planned["model"]["blocks"], planned["warnings"]) == (4, [])
 
 
-@pytest.mark.sweep
-@both_releases
+@pytest.mark.parametrize("released", [in_sweep(RELEASE), SECOND_RELEASE], indirect=True)
 def test_a_task_that_they_began_goes_on_to_the_same_losses(released):
     job = ["recipe=released/examples/prefix_captioning", "hardware=cpu", "train.steps=4", "checkpoint.every=2steps"]
     execute(sys.executable, "-m", "launcher", *job, "output_dir=run", env=released)

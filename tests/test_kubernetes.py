@@ -187,6 +187,7 @@ def test_a_pod_goes_in_mid_run_and_the_result_is_the_same(ranks, pod, how, clust
     else:
         (cluster.state / first[pod] / "killed").touch()
         os.kill(int((cluster.state / first[pod] / "pid").read_text()), signal.SIGKILL)
+        wait_until(lambda: pods() != first)  # or its workers, which take a moment to die, could train on
     hold.unlink()
     assert (ended()["state"], status()["failure"]) == ("finished", None)
     assert f"Going on from step {3 if how == 'evicted' else 2}" in (there / "events.jsonl").read_text()

@@ -16,14 +16,22 @@ def plan(stored: dict[str, Any]) -> None:
     """`plan.json`, in place. A key that it lacks came after its release."""
     spec = stored["spec"]
     spec["lora"].setdefault("experts", "stock")
+    spec["train"].setdefault("exact_embedding_state", False)
+    if spec["objective"] != "dpo":  # dpo.beta was taken under any objective, and had no effect
+        spec.pop("dpo", None)
+    if spec["task"]["target"]:  # it refuses any `model` or `data` key that is not at today's default
+        spec["data"].pop("too_long", None)
+    else:
+        _built_in_task(stored)
+
+
+def _built_in_task(stored: dict[str, Any]) -> None:
+    spec = stored["spec"]
     if "as_stored" not in spec["model"]:
         spec["model"]["as_stored"] = False
         if "Llama4TextDecoderLayer" in stored["model"]["block_classes"]:  # its experts were not quantised
             spec["lora"]["experts"] = "stock"
-    spec["train"].setdefault("exact_embedding_state", False)
     spec["data"].setdefault("stream", False)
-    if spec["objective"] != "dpo":  # dpo.beta was taken under any objective, and had no effect
-        spec.pop("dpo", None)
     if "keep_apart" not in spec["eval"]:
         spec["eval"]["keep_apart"] = False
         if classes := (stored.get("data") or {}).get("classes"):  # each spelling of a label was a class
