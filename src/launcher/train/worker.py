@@ -186,7 +186,7 @@ def train_steps(
     _load(task, strategy, reporter, watchdog)
     loop.trial()
     if group.is_first:
-        save_kernels(plan, group.device.name)
+        save_kernels(plan, group.device.name, "start")
     with closing(loop.source):
         loop.start_source()
         if checkpoint:
@@ -204,7 +204,7 @@ def train_steps(
             watchdog.enter("finishing", patience=None)
     gc.unfreeze()
     if group.is_first:  # with those of other shapes, such as an evaluation's
-        save_kernels(plan, group.device.name)
+        save_kernels(plan, group.device.name, "end")
     _record_memory(folder, group)
     attempted = counters.step * loop.source.updates
     if plan.precision == "fp16" and (skipped := attempted - counters.updates) > 0:
