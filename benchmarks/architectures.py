@@ -32,6 +32,7 @@ from launcher.check import tiny
 from launcher.data.batch import collate
 from launcher.data.examples import Tokens
 from launcher.errors import Refusal, first_line
+from launcher.models import llama4
 from launcher.models.blocks import find_blocks
 from launcher.models.config import for_training, read_config
 from launcher.models.experts import fused_experts
@@ -182,7 +183,8 @@ def compared(run: Run, saved: Path, wanted: float, wanted_gradients: dict[str, t
 def adapted(run: Run, folder: Path, wanted: float) -> tuple[str, str] | None:
     """With the default LoRA, and on the experts where there are any, a pass starts at the stock model's loss."""
     with torch.device("meta"):
-        has_experts = bool(fused_experts(build(read_config(folder, False), torch.float32, False)))
+        model = build(read_config(folder, False), torch.float32, False)
+    has_experts = bool(fused_experts(model)) and not any(llama4.mixtures(model))  # whose experts take no adapter
     try:
         loss, gradients, path = run({"method": "lora", "lora.experts": has_experts})
     except Refusal as refusal:
