@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file
-from test_experts import PEFT, SHAPES
+from test_experts import PEFT, SHAPES, save_models
 
 from launcher.check import reference, tiny
 from launcher.check.batch import run_together
@@ -47,9 +47,7 @@ LARGE += ["hardware.gpu_model=h100_80gb", "hardware.devices_per_node=8", "hardwa
 
 @pytest.fixture(scope="module")
 def models(once):
-    return once(
-        "expert models", lambda folder: [tiny.save_model(folder / kind, kind, **SHAPES[kind]) for kind in SHAPES]
-    )
+    return once("expert models", save_models)
 
 
 @pytest.fixture(scope="module")

@@ -53,11 +53,14 @@ RUNS = sampled(
 )
 
 
+def save_models(folder):
+    for kind, shape in SHAPES.items():
+        tiny.save_model(folder / kind, kind, **shape)
+
+
 @pytest.fixture(scope="module")
 def models(once):
-    return once(
-        "expert models", lambda folder: [tiny.save_model(folder / kind, kind, **SHAPES[kind]) for kind in SHAPES]
-    )
+    return once("expert models", save_models)
 
 
 @pytest.fixture(scope="module")

@@ -92,6 +92,14 @@ def test_mig(monkeypatch):
         ("NVIDIA GH200 480GB", "gh200_96gb"),
         ("NVIDIA GH200 144G HBM3e", "gh200_141gb"),
         ("NVIDIA L40", "l40"),
+        ("NVIDIA GB200", "gb200"),
+        ("NVIDIA B300 SXM6 AC", "b300"),
+        ("NVIDIA GB10", "gb10"),
+        ("NVIDIA H200 NVL", "h200_nvl"),
+        ("NVIDIA H800", "h800"),
+        ("NVIDIA H20", "h20"),
+        ("NVIDIA H100", "h100_96gb"),
+        ("NVIDIA RTX PRO 6000 Blackwell Max-Q Workstation Edition", "rtx_pro_6000_max_q"),
     ],
 )
 def test_cards_are_recognised_by_name(name, key):
@@ -195,24 +203,6 @@ def test_cgroup_limits(version, tmp_path, monkeypatch):
 def test_slurms_memory_limit(monkeypatch):
     monkeypatch.setenv("SLURM_MEM_PER_NODE", "512")
     assert host.free_ram() == GIB // 2
-
-
-@pytest.mark.parametrize(
-    ("name", "key"),
-    [
-        ("NVIDIA GB200", "gb200"),
-        ("NVIDIA B300 SXM6 AC", "b300"),
-        ("NVIDIA GB10", "gb10"),
-        ("NVIDIA H200 NVL", "h200_nvl"),
-        ("NVIDIA H800", "h800"),
-        ("NVIDIA H20", "h20"),
-        ("NVIDIA H100", "h100_96gb"),
-        ("NVIDIA H100 80GB HBM3", "h100_80gb"),
-        ("NVIDIA RTX PRO 6000 Blackwell Max-Q Workstation Edition", "rtx_pro_6000_max_q"),
-    ],
-)
-def test_cards_of_rented_machines_are_known(name, key):
-    assert recognise(name) == key
 
 
 def test_a_familys_name_leads_to_its_cards_and_amd_to_what_is_supported():
